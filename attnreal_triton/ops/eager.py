@@ -1,0 +1,54 @@
+"""The reference backend: the definition, applied to a call with the whole matrix in memory."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import reference
+from .call import Call, per_row
+
+
+class Weights(NamedTuple):
+    """Each broadcasts to [batch, heads, queries, keys]."""
+
+    before: Tensor
+    after: Tensor
+    sinks: Tensor
+    roles: Tensor
+    visible: Tensor
+
+
+def weights(call: Call, start: int, stop: int) -> Weights:
+    """The attention weights of the queries `start:stop` of a call that has no prefix."""
+    dtype = torch.promote_types(call.query.dtype, torch.float32)
+    roles, in_use = call.keys_in_use(call.total_keys)
+    visible, bias = call.visibility(in_use, start, stop)
+    key = call.key.to(dtype).masked_fill(~in_use.mT, 0)
+    scores = grouped_matmul(call.query[:, :, start:stop].to(dtype), key.mT) * call.scale
+    scores = reference.adjust_scores(scores, roles, bias, call.softcap, call.visual_boost)
+    before = reference.softmax(scores, visible, call.sink_logits)
+    sinks = reference.find_sinks(before, roles, visible, per_row(call.threshold))
+    after = reference.reallocate(before, roles, visible, per_row(call.alpha), sinks)
+    return Weights(before, after, sinks, roles, visible)
+
+
+def attend_rows(call: Call, start: int, stop: int) -> Tensor:
+    after = weights(call, start, stop).after
+    if call.dropout:
+        after = torch.nn.functional.dropout(after, call.dropout)
+    _, in_use = call.keys_in_use(call.total_keys)
+    value = call.value.to(after.dtype).masked_fill(~in_use.mT, 0)
+    return grouped_matmul(after, value).to(call.query.dtype)
+
+
+def attend(call: Call) -> Tensor:
+    return attend_rows(call.unshared(), 0, call.query.shape[2])
+
+
+def grouped_matmul(per_head: Tensor, per_kv_head: Tensor) -> Tensor:
+    """A matrix product in which the heads of a GQA group are rows, so that nothing is repeated."""
+    batch, heads, rows, inner = per_head.shape
+    kv_heads, columns = per_kv_head.shape[1], per_kv_head.shape[3]
+    packed = per_head.reshape(batch, kv_heads, heads // kv_heads * rows, inner)
+    return (packed @ per_kv_head).view(batch, heads, rows, columns)

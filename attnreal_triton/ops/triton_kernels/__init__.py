@@ -1,0 +1,1 @@
+"""The Triton kernels and their launch. Importing a module here imports Triton."""

@@ -1,0 +1,163 @@
+"""Each backend against the float64 reference, over shapes, dtypes and features."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn.attention.bias import causal_lower_right
+
+import attnreal_triton as ar
+
+from ..oracle import DEVICE, DTYPES, H, O, T, V, check, image_layout, inputs, skip_if_unrunnable
+
+# (queries, keys): one launch, split keys, a draft, tiled.
+SIZES = [(1, 150), (1, 1100), (3, 150), (70, 150)]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("queries", "keys"), SIZES)
+def test_dtypes(backend, dtype, queries, keys):
+    skip_if_unrunnable(backend, dtype)
+    q, k, v = inputs(batch=1, queries=queries, keys=keys, dtype=dtype)
+    check(
+        q, k, v, causal_lower_right(queries, keys), layout=image_layout(), alpha=0, backend=backend
+    )
+
+
+@pytest.mark.parametrize(
+    ("dim", "value_dim"), [(1, 3), (20, 20), (80, 80), (96, 40), (192, 128), (256, 256)]
+)
+@pytest.mark.parametrize("queries", [1, 40])
+def test_head_dims(backend, dim, value_dim, queries):
+    q, k, v = inputs(1, 2, 1, queries, 150, dim, value_dim, torch.float16)
+    check(q, k, v, layout=image_layout(), alpha=0, backend=backend)
+
+
+@pytest.mark.parametrize("ratio", [1, 3, 6, 7, 20, 71])
+@pytest.mark.parametrize("queries", [1, 6])
+def test_gqa_ratios(backend, ratio, queries):
+    q, k, v = inputs(1, 2 * ratio, 2, queries, dtype=torch.float16)
+    check(q, k, v, layout=image_layout(), backend=backend)
+
+
+@pytest.mark.parametrize(("queries", "keys"), SIZES)
+def test_settings_per_sequence(backend, queries, keys):
+    q, k, v = inputs(3, 2, 1, queries, keys, dtype=torch.float16)
+    alpha, threshold = torch.tensor([[0.0, 1.0, 0.6], [0.5, 1.0, 2.0]], device=DEVICE)
+    check(q, k, v, layout=image_layout(), alpha=alpha, threshold=threshold, backend=backend)
+
+
+@pytest.mark.parametrize(("queries", "keys"), SIZES)
+@pytest.mark.parametrize("kind", ["bool", "float", "half"])
+@pytest.mark.parametrize("per_row", [False, True])
+def test_masks(backend, queries, keys, kind, per_row):
+    q, k, v = inputs(2, 2, 1, queries, keys, dtype=torch.float16)
+    mask = torch.rand((2, queries, keys) if per_row else (2, 1, 1, keys), device=DEVICE) < 0.7
+    if kind != "bool":
+        dtype = torch.float32 if kind == "float" else torch.float16
+        floor = -math.inf if per_row else torch.finfo(dtype).min
+        mask = torch.randn_like(mask, dtype=dtype).masked_fill(~mask, floor)
+    check(q, k, v, mask, layout=image_layout(), alpha=0, backend=backend)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(150, 150), (130, 200), (200, 130)])
+@pytest.mark.parametrize("corner", ["top left", "bottom right"])
+@pytest.mark.filterwarnings("ignore:Lower right causal bias")
+def test_causality(backend, queries, keys, corner):
+    q, k, v = inputs(1, 2, 1, queries, keys, dtype=torch.float16)
+    mask = causal_lower_right(queries, keys) if corner == "bottom right" else None
+    check(q, k, v, mask, is_causal=mask is None, layout=image_layout(60), backend=backend)
+
+
+def test_the_image_leaves_a_sliding_window(backend):
+    q, k, v = inputs(1, queries=150, dtype=torch.float16)
+    window = torch.ones(150, 150, dtype=torch.bool, device=DEVICE).triu(-40)
+    check(q, k, v, window, is_causal=True, layout=image_layout(60), backend=backend)
+
+
+@pytest.mark.parametrize(("queries", "keys"), SIZES)
+def test_a_later_turn_brings_another_image(backend, queries, keys):
+    roles = [[T] * 5 + [V] * 70 + [O] * 20 + [T] * 5 + [V] * 40, [H] * 9 + [O] * 91 + [V] * 40]
+    q, k, v = inputs(2, 2, 1, queries, keys, dtype=torch.float16)
+    layout = ar.TokenLayout(torch.tensor(roles))
+    check(q, k, v, causal_lower_right(queries, keys), layout=layout, backend=backend)
+
+
+@pytest.mark.parametrize(("queries", "keys"), SIZES)
+@pytest.mark.parametrize("feature", ["softcap", "wide softcap", "sink_logits", "visual_boost"])
+def test_score_features(backend, queries, keys, feature):
+    q, k, v = inputs(1, queries=queries, keys=keys)
+    value = {"softcap": 1.5, "wide softcap": 50.0, "visual_boost": 0.3}.get(feature)
+    value = value or torch.tensor([-3.0, 0.0, 3.0, 9.0], device=DEVICE)
+    check(q, k, v, layout=image_layout(), backend=backend, **{feature.split()[-1]: value})
+
+
+@pytest.mark.parametrize(
+    ("copies", "heads", "queries"), [(5, 2, 1), (8, 14, 1), (2, 4, 3), (2, 4, 40)]
+)
+@pytest.mark.parametrize("roles_for", ["all", "each prompt", "each sequence"])
+def test_a_shared_prefix(backend, copies, heads, queries, roles_for):
+    batch = 2 * copies
+    q, k, v = inputs(batch, heads, 2, queries, 60, dtype=torch.float16)
+    prefix = inputs(2, keys=140, dtype=torch.float16)[1:]
+    rows = {"all": 1, "each prompt": 2, "each sequence": batch}[roles_for]
+    layout = image_layout(150).hide(torch.rand(rows, 150) < 0.2)
+    check(
+        q, k, v, causal_lower_right(queries, 200), layout=layout, prefix=prefix, backend=backend,
+        alpha=torch.rand(batch, device=DEVICE) / 2, threshold=torch.rand(batch, device=DEVICE) * 2,
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize("own_keys", [0, 30])
+def test_a_prefix_may_hold_output_keys_and_take_a_mask(backend, own_keys):
+    q, k, v = inputs(4, keys=own_keys)
+    prefix = inputs(2, keys=140)[1:]
+    mask = torch.rand(4, 1, 1, 140 + own_keys, device=DEVICE) < 0.8
+    for prompt in (100, 140):
+        moves = prompt < 140 + own_keys
+        check(
+            q, k, v, mask, layout=image_layout(prompt), prefix=prefix, backend=backend, moves=moves
+        )
+
+
+@given(st.data())
+@settings(max_examples=12 if DEVICE == "cuda" else 60)  # on a GPU each case is a new compilation
+def test_random_cases(backend, data):
+    def draw(*options):
+        return data.draw(st.sampled_from(options))
+
+    torch.manual_seed(data.draw(st.integers(0, 2**16)))
+    batch, kv_heads, queries = draw(1, 2, 3), draw(1, 2), draw(1, 1, 2, 5, 33, 67)
+    keys, prompt = data.draw(st.integers(1, 200)), data.draw(st.integers(0, 220))
+    q, k, v = inputs(
+        batch,
+        kv_heads * draw(1, 2, 3),
+        kv_heads,
+        queries,
+        keys,
+        draw(8, 24, 64),
+        None,
+        torch.float16,
+    )
+    roles = torch.tensor(draw([H, T, V, O], [T, V, V], [H, V], [V, O]))
+    layout = ar.TokenLayout(roles[torch.randint(len(roles), (draw(1, batch), prompt))])
+    mask = draw(None, torch.rand(batch, 1, queries, keys, device=DEVICE) < 0.8)
+    lengths = draw(None, torch.randint(keys + 1, (batch,), device=DEVICE))
+    check(
+        q, k, v, mask, is_causal=draw(False, True), layout=layout, key_lengths=lengths,
+        alpha=draw(0.0, 0.3, 1.0), threshold=draw(0.0, 1.0, 3.0), backend=backend, moves=False,
+    )  # fmt: skip
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("queries", [1, 300])
+def test_alpha_one_matches_flash_attn(queries, launches):
+    flash_attn = pytest.importorskip("flash_attn")
+    q, k, v = inputs(queries=queries, keys=300, dim=128, dtype=torch.float16)
+    mask = causal_lower_right(queries, 300)
+    out = check(q, k, v, mask, layout=image_layout(), alpha=1, backend="triton", moves=False)
+    theirs = flash_attn.flash_attn_func(*(x.transpose(1, 2) for x in (q, k, v)), causal=True)
+    torch.testing.assert_close(out, theirs.transpose(1, 2), atol=2e-3, rtol=2e-3)
+    assert launches
