@@ -1,0 +1,248 @@
+"""A cache in two parts: each prompt once, and a tail per sequence that is appended in place."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache, DynamicLayer
+
+from ..ops.call import join
+
+BLOCK = 32  # tails grow by an eighth, rounded up to this many keys
+Pair = tuple[Tensor, Tensor]  # keys and values
+
+
+class TwoPartLayer(CacheLayerMixin):
+    is_sliding = False
+    is_croppable = True
+    supports_early_init = False
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.prefix: Pair | None = None
+        self.buffers: list[Tensor] = []
+        self.length = 0  # of the tail
+        self.fixed_length: Tensor | None = None  # replaces `length` once the addresses are fixed
+        # Some models transform cached keys before attention, which a prefix would escape.
+        self.is_read_directly = False
+
+    @property
+    def is_initialized(self) -> bool:
+        return bool(self.buffers)
+
+    @property
+    def prefix_length(self) -> int:
+        return 0 if self.prefix is None else self.prefix[0].shape[2]
+
+    @property
+    def keys(self) -> Tensor | None:
+        return self._whole(0)
+
+    @property
+    def values(self) -> Tensor | None:
+        return self._whole(1)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(
+            part.untyped_storage().nbytes() for part in (*self.buffers, *(self.prefix or ()))
+        )
+
+    def tail(self) -> Pair:
+        keys, values = self.buffers
+        if self.fixed_length is not None:
+            return keys, values
+        return keys.narrow(2, 0, self.length), values.narrow(2, 0, self.length)
+
+    def _whole(self, part: int) -> Tensor | None:
+        if not self.buffers:
+            return None
+        own = self.tail()[part]
+        return own if self.prefix is None else join(self.prefix[part], own)
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        """Nothing to do: the first update sets the shapes."""
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Pair:
+        """Append, and return the tail alone."""
+        count = key_states.shape[2]
+        if not self.buffers:
+            self.hold(None, (key_states, value_states))
+        elif self.fixed_length is not None:
+            slots = self.fixed_length + torch.arange(count, device=key_states.device)
+            self.buffers[0].index_copy_(2, slots, key_states)
+            self.buffers[1].index_copy_(2, slots, value_states)
+            self.fixed_length.add_(count)
+        else:
+            end, keys = self.length + count, self.buffers[0]
+            if end > keys.shape[2] or _is_read_only(keys):
+                self._reallocate(-(-(end + end // 8) // BLOCK) * BLOCK)
+            self.buffers[0][:, :, self.length : end] = key_states
+            self.buffers[1][:, :, self.length : end] = value_states
+            self.length = end
+        return self.tail()
+
+    def hold(self, prefix: Pair | None, tail: Pair) -> None:
+        self.prefix = prefix and (prefix[0].contiguous(), prefix[1].contiguous())
+        self.buffers = [part.clone(memory_format=torch.contiguous_format) for part in tail]
+        self.length = tail[0].shape[2]
+
+    def _reallocate(self, capacity: int) -> None:
+        for index, old in enumerate(self.tail()):
+            self.buffers[index] = old.new_empty((*old.shape[:2], capacity, old.shape[3]))
+            self.buffers[index][:, :, : self.length] = old
+
+    def fix(self, room: int) -> None:
+        """Reserve `room` more keys, and count on the device, so that no address changes again."""
+        self._reallocate(self.length + room)
+        for buffer in self.buffers:
+            buffer[:, :, self.length :] = 0  # stock attention masks unused slots, but not NaN
+        self.fixed_length = torch.tensor(self.length, device=self.buffers[0].device)
+        for tensor in (*self.buffers, *(self.prefix or ()), self.fixed_length):
+            torch._dynamo.mark_static_address(tensor)
+
+    def overlay(self, cut: int, is_shared: Tensor) -> TwoPartLayer:
+        return _Overlay(self, cut, is_shared)
+
+    def get_seq_length(self) -> int | Tensor:
+        return self.prefix_length + (
+            self.length if self.fixed_length is None else self.fixed_length
+        )
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        if self.fixed_length is not None:
+            return self.prefix_length + self.buffers[0].shape[2], 0
+        return self.prefix_length + self.length + query_length, 0
+
+    def get_max_length(self) -> int:
+        return -1 if self.fixed_length is None else self.get_mask_sizes(0)[0]
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        """Beams stay on their prompt, so only the tails move."""
+        if self.buffers:
+            for part in self.tail():
+                part.copy_(part.index_select(0, beam_idx.to(part.device)))
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if not self.buffers or repeats == 1:
+            return
+        keys, values = self.tail()
+        if self.prefix is None and self.is_read_directly:
+            self.prefix, self.length = (keys.contiguous(), values.contiguous()), 0
+            self.buffers = [part[:, :, :0] for part in self.buffers]
+        self.buffers = [part.repeat_interleave(repeats, 0) for part in self.buffers]
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if self.prefix is not None:
+            copies = len(self.buffers[0]) // len(self.prefix[0])
+            rows = torch.arange(len(self.buffers[0]), device=self.prefix[0].device)[indices]
+            self.prefix = (self.prefix[0][rows // copies], self.prefix[1][rows // copies])
+        self.buffers = [part[indices] for part in self.buffers]
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if tokens_to_remove > 0:  # the older meaning: the length to keep
+            tokens_to_remove = min(tokens_to_remove - int(self.get_seq_length()), 0)
+        if self.fixed_length is not None:
+            if -tokens_to_remove > 1 and -tokens_to_remove > self.fixed_length:
+                raise ValueError("a cache with max_new_tokens cannot be cropped into its prompt")
+            self.fixed_length.add_(tokens_to_remove)
+            return
+        self.length += tokens_to_remove
+        if self.length < 0 and self.prefix is not None:
+            self.prefix = (self.prefix[0][:, :, : self.length], self.prefix[1][:, :, : self.length])
+        self.length = max(self.length, 0)
+
+
+class _Overlay(TwoPartLayer):
+    """Starts with another layer's first `cut` keys, and keeps its later ones where `is_shared`."""
+
+    def __init__(self, main: TwoPartLayer, cut: int, is_shared: Tensor) -> None:
+        super().__init__()
+        keys, values = main.tail()
+        self.prefix = (keys[:, :, :cut], values[:, :, :cut])
+        self.rest: Any = (keys[:, :, cut:], values[:, :, cut:])
+        self.is_shared = is_shared.to(keys.device)
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> Pair:
+        fresh = zip(self.rest, (key_states, value_states), strict=True)
+        self.buffers = [torch.where(self.is_shared, old, new) for old, new in fresh]
+        self.length, self.rest = key_states.shape[2], None
+        return self.tail()
+
+
+def _is_read_only(tensor: Tensor) -> bool:
+    if torch.compiler.is_compiling():
+        return False
+    return tensor.is_inference() and not torch.is_inference_mode_enabled()
+
+
+class PromptCache(Cache):
+    """The cache that `generate` uses under `apply`. It works on a stock model too.
+
+    Pass one with `max_new_tokens` to fix its addresses after the prompt, so that decode steps can
+    be compiled and captured in a CUDA graph.
+    """
+
+    def __init__(
+        self, config: Any, max_new_tokens: int | None = None, *, _keep_windows: bool = True
+    ) -> None:
+        if max_new_tokens is not None and max_new_tokens < 1:
+            raise ValueError(f"max_new_tokens must be 1 or more, not {max_new_tokens}")
+        keep_windows = _keep_windows and max_new_tokens is None
+        layers = [
+            TwoPartLayer() if _fits(layer, keep_windows) else layer
+            for layer in DynamicCache(config=config).layers
+        ]
+        super().__init__(layers=layers)
+        self.max_new_tokens = max_new_tokens
+        self.is_driven = False  # true while our attention, which knows of prefixes, is the reader
+        self.branch_rows: Tensor | None = None  # [2, sequences]: each one's row in either branch
+
+    @property
+    def is_compileable(self) -> bool:
+        return self.max_new_tokens is not None
+
+    @property
+    def is_initialized(self) -> bool:
+        return all(getattr(layer, "is_initialized", True) for layer in self.layers)
+
+    @property
+    def is_uniform(self) -> bool:
+        return all(isinstance(layer, TwoPartLayer) for layer in self.layers)
+
+    def update(
+        self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        layer = self.layers[layer_idx]
+        result = layer.update(keys, values, *args, **kwargs)
+        if self.is_driven or getattr(layer, "prefix", None) is None:
+            return result
+        return layer.keys, layer.values
+
+    def fan_out(self, prompts: int, copies: int) -> None:
+        """Give each prompt `copies` sequences."""
+        for layer in self.layers:
+            if isinstance(layer, TwoPartLayer):
+                layer.batch_repeat_interleave(copies)
+                if self.max_new_tokens is not None:
+                    layer.fix(self.max_new_tokens)
+            elif copies > 1:
+                layer.reorder_cache(torch.arange(prompts).repeat_interleave(copies))
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        if self.branch_rows is not None:  # a beam takes both its branches along
+            rows = self.branch_rows.to(beam_idx.device)
+            beam_idx = rows.new_empty(rows.numel()).index_put_((rows,), rows[:, beam_idx])
+        super().reorder_cache(beam_idx)
+
+    def __iter__(self) -> Any:
+        return DynamicCache.__iter__(self)
+
+
+def _fits(layer: Any, keep_windows: bool) -> bool:
+    is_window = type(layer).__name__ == "DynamicSlidingWindowLayer"
+    return type(layer) is DynamicLayer or (is_window and not keep_windows)

@@ -1,0 +1,93 @@
+"""The decoding modes that cannot work, each with its reason."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from .anatomy import CACHE
+from .cache import PromptCache
+from .method import UnsupportedError
+from .request import Request
+
+
+def continuous_batching(*_: Any, **__: Any) -> None:
+    raise UnsupportedError(
+        "continuous batching replaces the attention function, which would turn the method off; "
+        "use generate() on a padded batch"
+    )
+
+
+def check_mask(mask: Any) -> None:
+    if isinstance(mask, dict) or (isinstance(mask, Tensor) and mask.ndim > 2):
+        raise UnsupportedError(
+            "a 4D attention_mask hides what is padding; pass the 2D mask, and use layout.hide() "
+            "to hide other tokens"
+        )
+
+
+def check_call(request: Request, arguments: dict[str, Any], has_two_branches: bool) -> None:
+    config = request.config
+    check_mask(request.inputs.get("attention_mask"))
+    if config.cache_implementation == "paged":
+        continuous_batching()
+    if config.output_attentions:
+        raise UnsupportedError("no attention matrix is ever built; use apply(..., trace=True)")
+    if config.guidance_scale not in (None, 1):
+        raise UnsupportedError("guidance_scale runs the model on a prompt whose roles are unknown")
+    if config.token_healing:
+        raise UnsupportedError("token_healing changes the prompt after its roles are read")
+    mode = config.get_generation_mode(arguments.get("assistant_model")).value
+    if has_two_branches:
+        if mode == "assisted_generation" or arguments.get("custom_generate") is not None:
+            raise UnsupportedError("a second branch does not work with assisted or custom decoding")
+        if config.prefill_chunk_size is not None:
+            raise UnsupportedError("a second branch does not work with prefill_chunk_size")
+    if request.model.config.model_type == "paligemma":
+        _check_paligemma(request, arguments.get(CACHE), mode)
+
+
+def _check_paligemma(request: Request, cache: Any, mode: str) -> None:
+    config = request.config
+    # Its prompt looks ahead, and transformers takes every token of a longer pass for prompt.
+    if not config.use_cache or mode == "assisted_generation" or config.prefill_chunk_size:
+        raise UnsupportedError(
+            "transformers itself gives PaliGemma the wrong mask with use_cache=False, assisted "
+            "decoding or prefill_chunk_size"
+        )
+    is_static = config.cache_implementation == "static" or getattr(cache, "is_compileable", False)
+    if is_static and request.model.config.text_config.model_type == "gemma2":
+        raise UnsupportedError("transformers itself fails on PaliGemma 2 with a static cache")
+
+
+def check_prefill(request: Request, model_kwargs: dict[str, Any]) -> None:
+    unsplit = [
+        name
+        for name, value in model_kwargs.items()
+        if value is not None and name.startswith(("pixel_values", "inputs_embeds"))
+    ]
+    if request.config.prefill_chunk_size is not None and unsplit:
+        raise UnsupportedError(
+            f"with prefill_chunk_size this transformers drops {unsplit[0]}, and so the image"
+        )
+
+
+def check_two_branches(config: Any, given_cache: Any, own_cache: PromptCache) -> None:
+    is_default = config.use_cache and config.cache_implementation in (None, "dynamic")
+    if given_cache is not None or not is_default:
+        raise UnsupportedError(
+            "a second branch keeps a cache of its own: do not pass a cache, a "
+            "cache_implementation or use_cache=False"
+        )
+    if not own_cache.is_uniform:
+        raise UnsupportedError("a second branch needs a decoder made of attention layers alone")
+
+
+def check_room(request: Request, cache: PromptCache) -> None:
+    config = request.config
+    wanted = config.max_new_tokens or (config.max_length or 20) - request.prompt_length
+    if cache.max_new_tokens is not None and wanted > cache.max_new_tokens:
+        raise ValueError(
+            f"the cache has room for {cache.max_new_tokens} new tokens, but {wanted} were asked for"
+        )

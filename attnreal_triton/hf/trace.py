@@ -1,0 +1,88 @@
+"""A record of where attention went, kept only on request."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..layout import Role, TokenLayout
+from ..ops import eager
+from ..ops.call import Call
+from ..ops.torch_path import query_blocks
+
+
+class _Entry(NamedTuple):
+    before: Tensor
+    after: Tensor
+    moved: Tensor
+    sinks: Tensor
+
+
+class Trace:
+    """The latest `generate` or `forward`, averaged over heads.
+
+    Step 0 is the last prompt token, which predicts the first new one. Layers are the attention
+    layers in order. Rows are the sequences as they stood at that step.
+    """
+
+    def __init__(self) -> None:
+        self._steps: dict[int, dict[int, _Entry]] = {}
+        self.rows: Tensor | slice = slice(None)  # the main branch's
+
+    @property
+    def before(self) -> Tensor:
+        """`[steps, layers, batch, 4]`: each Role's share of attention before the reallocation."""
+        return self._stacked("before")
+
+    @property
+    def after(self) -> Tensor:
+        """The same, after the reallocation."""
+        return self._stacked("after")
+
+    @property
+    def moved(self) -> Tensor:
+        """`[steps, layers, batch]`: the weight moved from sinks to the image."""
+        return self._stacked("moved")
+
+    @property
+    def sinks(self) -> Tensor:
+        """`[steps, layers, batch, steps - 1]`: the share of heads in which a new token is a sink."""
+        return self._stacked("sinks", width=len(self._steps) - 1)
+
+    def _stacked(self, name: str, width: int | None = None) -> Tensor:
+        if not self._steps:
+            raise ValueError("nothing has been traced yet: run the model first")
+        steps = [
+            torch.stack([getattr(entry, name) for entry in layers.values()])
+            for _, layers in sorted(self._steps.items())
+        ]
+        if width is not None:
+            steps = [torch.nn.functional.pad(step, (0, width - step.shape[-1])) for step in steps]
+        batch = max(step.shape[1] for step in steps)  # a shared prompt ran once for its sequences
+        return torch.stack([step.repeat_interleave(batch // step.shape[1], 1) for step in steps])
+
+    @torch.no_grad()
+    def record(self, layer: int, end: int, call: Call, layout: TokenLayout) -> None:
+        """Note the queries of `call`, the last of which is at position `end - 1`."""
+        call, queries = call.unshared(), call.query.shape[2]
+        first_output, lost = layout.bounds.first_output, end - call.total_keys
+        if call.key_lengths is not None:
+            end, lost = int(call.key_lengths[0]), 0
+        first_step = end - queries - (first_output - 1)
+        for stale in range(first_step + queries, len(self._steps)):  # drafts that were rejected
+            del self._steps[stale]
+        for start, stop in query_blocks(queries):
+            found = eager.weights(call, start, stop)
+            is_role = torch.nn.functional.one_hot(found.roles[:, 0].long(), len(Role))[:, 0].float()
+            before, after = (part.mean(1).float() @ is_role for part in found[:2])
+            moved = (found.before - found.after).clamp(min=0).sum(-1).mean(1).float()
+            sinks = torch.nn.functional.pad(found.sinks.float().mean(1), (lost, 0))
+            parts = [
+                part[self.rows].cpu()
+                for part in (before, after, moved, sinks[..., first_output:end])
+            ]
+            for row in range(stop - start):
+                entry = _Entry(*(part[:, row] for part in parts))
+                self._steps.setdefault(first_step + start + row, {})[layer] = entry

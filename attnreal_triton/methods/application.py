@@ -1,0 +1,76 @@
+"""The calls that put methods to work on a Hugging Face model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..hf.handle import Handle
+from ..hf.method import Method, Rule
+from .attnreal import AttnReal
+
+
+def apply(
+    model: Any,
+    *methods: Method,
+    processor: Any = None,
+    trace: bool = False,
+    share_prompt: bool = True,
+    backend: str = "auto",
+) -> Handle:
+    """Make `model.generate` use `methods` until the returned handle is removed.
+
+    Args:
+        model: A transformers model, also inside a PEFT or torch.compile wrapper.
+        methods: With none, the recommended settings for this model.
+        processor: Needed by methods that change the source picture.
+        trace: Record where attention goes, in `handle.trace`.
+        share_prompt: Run and store each prompt once for all its beams and samples.
+        backend: As in `scaled_dot_product_attention`.
+    """
+    return Handle(
+        model,
+        methods or (AttnReal(),),
+        processor=processor,
+        trace=trace,
+        share_prompt=share_prompt,
+        backend=backend,
+    )
+
+
+def sweep(model: Any, settings: Sequence[AttnReal], *methods: Method, **arguments: Any) -> Any:
+    """`model.generate(**arguments)` under each of `settings`, as one batch on one prompt.
+
+    Rows are ordered by prompt, then by setting. `methods` act on every row.
+    """
+    if not settings or not all(
+        isinstance(one, AttnReal)
+        and isinstance(one.alpha, float)
+        and isinstance(one.threshold, float)
+        for one in settings
+    ):
+        raise ValueError("settings must be a list of AttnReal, each with one alpha and threshold")
+    processor = arguments.pop("processor", None)
+    with Handle(model, [_Sweep(settings), *methods], processor=processor, variants=len(settings)):
+        return model.generate(**arguments)
+
+
+@dataclass
+class _Sweep(Method):
+    settings: Sequence[AttnReal]
+
+    def rules(self, rules: list[Rule]) -> list[Rule]:
+        def stacked(values: list[Any]) -> Any:
+            return values[0] if len(set(values)) == 1 else torch.tensor(values)
+
+        by_layer = zip(*(setting.rules(rules) for setting in self.settings), strict=True)
+        return [
+            rule._replace(
+                alpha=stacked([one.alpha for one in variants]),
+                threshold=stacked([one.threshold for one in variants]),
+            )
+            for rule, variants in zip(rules, by_layer, strict=True)
+        ]
