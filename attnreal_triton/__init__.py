@@ -7,6 +7,7 @@ from .hf.method import UnsupportedError
 from .layout import Role, TokenLayout
 from .methods.attnreal import AttnReal
 from .methods.enar import Attend, EnAR, Envision
+from .methods.loop_guard import LoopGuard
 from .methods.m3id import M3ID
 from .methods.pai import PAI
 from .methods.ritual import RITUAL
@@ -28,11 +29,13 @@ __all__ = [
     "AttnReal",
     "EnAR",
     "Envision",
+    "LoopGuard",
     "Role",
     "TokenLayout",
     "UnsupportedError",
     "scaled_dot_product_attention",
 ]
+__version__ = "0.1.0"
 
 # These need transformers, which is imported only when one of them is first used.
 _ON_DEMAND = {

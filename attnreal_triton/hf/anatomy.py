@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import GenerationMixin, PreTrainedModel
+from transformers import AutoTokenizer, GenerationMixin, PreTrainedModel
 
 from ..layout import Role, TokenLayout
 from .method import UnsupportedError
@@ -68,3 +69,16 @@ def layout_for(model: Any, input_ids: Tensor, attention_mask: Tensor | None = No
     if attention_mask is not None:
         roles = roles.masked_fill(attention_mask == 0, Role.HIDDEN)
     return TokenLayout(roles)
+
+
+def saved_tokenizer(model: Any) -> Any:
+    """The tokenizer stored beside the model's weights, if there is one. Nothing is downloaded."""
+    return _tokenizer_at(model.name_or_path) if model.name_or_path else None
+
+
+@functools.lru_cache(maxsize=4)
+def _tokenizer_at(name: str) -> Any:
+    try:
+        return AutoTokenizer.from_pretrained(name, local_files_only=True, trust_remote_code=False)
+    except (OSError, ValueError):
+        return None

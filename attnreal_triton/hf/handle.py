@@ -153,7 +153,7 @@ class Handle:
             with torch.no_grad():
                 branch = self._two_branch.second_branch(request)
             contrast = Contrast(self._two_branch, branch, (request.config.num_beams or 1) > 1)
-        ours = [contrast, *(method.logits_processor(request) for method in self.methods)]
+        ours = [*(method.logits_processor(request) for method in self.methods), contrast]
         if any(ours):
             theirs = arguments.get("logits_processor") or []
             arguments["logits_processor"] = LogitsProcessorList([*theirs, *filter(None, ours)])

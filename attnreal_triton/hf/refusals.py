@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torch import Tensor
+from transformers import GenerationMixin
 
 from .anatomy import CACHE
 from .cache import PromptCache
@@ -70,6 +71,24 @@ def check_prefill(request: Request, model_kwargs: dict[str, Any]) -> None:
     if request.config.prefill_chunk_size is not None and unsplit:
         raise UnsupportedError(
             f"with prefill_chunk_size this transformers drops {unsplit[0]}, and so the image"
+        )
+
+
+def check_repeated_images(generator: Any, model_kwargs: dict[str, Any], prompts: int) -> None:
+    """Older releases repeat a, b as a, a, b, b where a prompt needs a, b, a, b.
+
+    `prompts` counts those with an image.
+    """
+    pixels = model_kwargs.get("pixel_values")
+    knows_better = type(generator)._expand_inputs_for_generation is not (
+        GenerationMixin._expand_inputs_for_generation
+    )
+    if pixels is None or knows_better or (pixels.ndim == 5 and "image_sizes" not in model_kwargs):
+        return
+    if len(pixels) > prompts:
+        raise UnsupportedError(
+            "transformers itself mixes up the images or tiles of a prompt when it repeats them for "
+            "beams or samples; use the default cache, or upgrade transformers"
         )
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..layout import TokenLayout
+from ..layout import Role, TokenLayout
 from . import refusals, roles
 from .anatomy import CACHE, Anatomy
 from .attention import Scene
@@ -69,6 +69,11 @@ class Run:
         refusals.check_prefill(self.request, model_kwargs)
         cache = self._own_cache(model_kwargs.get(CACHE))
         if cache is None:
+            if self.copies > 1:
+                has_image = (self.layout.roles == Role.VISUAL).any(1).expand(self.prompts)
+                refusals.check_repeated_images(
+                    self.parts.generator, self.model_kwargs, int(has_image.sum())
+                )
             self.cache = model_kwargs.get(CACHE)
             return stock(input_ids, model_kwargs)
         self.cache = model_kwargs[CACHE] = cache

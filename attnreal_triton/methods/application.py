@@ -8,14 +8,18 @@ from typing import Any
 
 import torch
 
+from ..files import PathLike
+from ..hf.anatomy import unwrap
 from ..hf.handle import Handle
 from ..hf.method import Method, Rule
+from . import catalogue
 from .attnreal import AttnReal
 
 
 def apply(
     model: Any,
     *methods: Method,
+    settings: PathLike | None = None,
     processor: Any = None,
     trace: bool = False,
     share_prompt: bool = True,
@@ -26,14 +30,17 @@ def apply(
     Args:
         model: A transformers model, also inside a PEFT or torch.compile wrapper.
         methods: With none, the recommended settings for this model.
+        settings: A file from `attnreal calibrate`, whose methods join `methods`.
         processor: Needed by methods that change the source picture.
         trace: Record where attention goes, in `handle.trace`.
         share_prompt: Run and store each prompt once for all its beams and samples.
         backend: As in `scaled_dot_product_attention`.
     """
+    if settings is not None:
+        methods = (*catalogue.load_settings(settings), *methods)
     return Handle(
         model,
-        methods or (AttnReal(),),
+        methods or catalogue.recommended(unwrap(model).name_or_path),
         processor=processor,
         trace=trace,
         share_prompt=share_prompt,

@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import attnreal_triton as ar
+from attnreal_triton.hf import vision
 from attnreal_triton.hf.request import Request
 from attnreal_triton.hf.vision import Tower
 from attnreal_triton.methods.enar import Impression
@@ -50,7 +51,7 @@ def changed_tokens(name, model, one, other):
 
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("name", MAPPED)
-def test_a_planted_patch_is_found_in_its_own_tokens(name, size):
+def test_a_planted_patch_is_found_in_its_own_tokens(name, size, monkeypatch):
     model, (flat, odd, mask) = local_model(name), planted(size)
     truth = changed_tokens(name, model, flat, odd)
     assert 0 < truth.float().mean() < 0.8
@@ -63,11 +64,14 @@ def test_a_planted_patch_is_found_in_its_own_tokens(name, size):
     assert (cover > 0.02).any() and truth[cover > 0.02].all()
     assert (cover[~truth] < 0.02).all()
 
-    # Only the planted patches' keys change, so they gain or lose the most.
-    attend = ar.Attend("difference", layer=1, share=0.001)
-    choice = attend(
-        model, inputs, images, processor_of(name), lambda _: Impression(flat, mask.float())
-    )
+    # Scored by its own key alone, a patch differs from its impression only where it was planted.
+    def own_key(query, key, mask, scale, has_cls):
+        return key[:, :, int(has_cls) :].sum((1, 3))
+
+    monkeypatch.setattr(vision, "_patch_scores", own_key)
+    attend = ar.Attend("difference", layer=0, share=0.001)
+    choice = attend(model, inputs, images, processor_of(name), lambda _: Impression(flat, mask))
+    assert torch.equal(choice.attention[visual] > 1e-6, truth)
     assert choice.tokens.sum() == 1 and truth[choice.tokens.cpu()[visual]].all()
 
 

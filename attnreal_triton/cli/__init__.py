@@ -1,0 +1,33 @@
+"""The `attnreal` command: parsing and printing, no logic."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from . import calibrate, describe, evaluate, inspect, score
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        "attnreal", description="Make vision-language models hallucinate less."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, module in {
+        "describe": describe, "inspect": inspect, "eval": evaluate, "score": score, "calibrate": calibrate,
+    }.items():  # fmt: skip
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.configure(command)
+        command.set_defaults(run=module.run)
+    options = parser.parse_args(argv)
+    try:
+        options.run(options)
+    except (OSError, ValueError, TypeError, ImportError) as error:
+        print(f"attnreal: {' '.join(str(error).split())}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,1 @@
+"""Scorers, resumable runs, calibration and plots."""
