@@ -13,6 +13,7 @@ from .methods.pai import PAI
 from .methods.ritual import RITUAL
 from .methods.vcd import VCD
 from .ops.attention import scaled_dot_product_attention
+from .ops.engines import attention_varlen, attention_with_kvcache
 
 if TYPE_CHECKING:
     from .hf.anatomy import layout_for as layout_for
@@ -33,6 +34,8 @@ __all__ = [
     "Role",
     "TokenLayout",
     "UnsupportedError",
+    "attention_varlen",
+    "attention_with_kvcache",
     "scaled_dot_product_attention",
 ]
 __version__ = "0.1.0"

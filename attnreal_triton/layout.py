@@ -65,6 +65,12 @@ class TokenLayout:
             roles[:, span[0] : span[1]] = Role.VISUAL
         return cls(roles)
 
+    @classmethod
+    def without_image(cls, like: Tensor) -> TokenLayout:
+        """A layout under which attention is plain, on the device of `like`."""
+        roles = like.new_full((1, 1), int(Role.TEXT), dtype=torch.int32)
+        return cls(roles, _bounds=Bounds(1, 0, 0, has_hidden=False))
+
     def hide(self, tokens: Tensor) -> TokenLayout:
         """A new layout in which `tokens`, bool `[batch or 1, prompt length]`, are HIDDEN."""
         if not isinstance(tokens, Tensor) or tokens.dtype != torch.bool:

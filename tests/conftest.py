@@ -2,7 +2,6 @@ import os
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is first imported
@@ -11,10 +10,15 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 torch.backends.cudnn.allow_tf32 = False  # vision towers convolve, and tests compare their results
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
-)
-settings.load_profile("seeded")
+
+def pytest_addoption(parser):
+    parser.addoption("--shard", default="0/1", help="I/N: run every Nth test, from the Ith")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    shard, shards = map(int, config.getoption("shard").split("/"))
+    items[:] = items[shard::shards]
 
 
 def pytest_runtest_setup(item):

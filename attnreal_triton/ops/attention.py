@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..layout import Bounds, TokenLayout
+from ..layout import TokenLayout
 from . import checks, dispatch
 from .call import BOTTOM_RIGHT, NOT_CAUSAL, TOP_LEFT, Call
 
@@ -59,7 +59,7 @@ def scaled_dot_product_attention(
     checks.backend(backend)
     if layout is None:
         if backend == "auto" and prefix is None and key_lengths is None and sink_logits is None:
-            _check_inert(alpha, threshold, visual_boost)
+            checks.inert(alpha, threshold, visual_boost)
             if not softcap:
                 return torch.nn.functional.scaled_dot_product_attention(
                     query, key, value, attn_mask, dropout_p, is_causal,
@@ -111,23 +111,11 @@ def scaled_dot_product_attention(
     return dispatch.run(call, backend)
 
 
-def _check_inert(alpha: float | Tensor, threshold: float | Tensor, visual_boost: float) -> None:
-    if not isinstance(threshold, Tensor):
-        checks.setting("threshold", threshold)
-    if isinstance(alpha, Tensor):
-        is_on = not alpha.is_cpu or bool((alpha != 1).any())
-    else:
-        is_on = checks.setting("alpha", alpha) != 1
-    if is_on or visual_boost:
-        name = "alpha other than 1" if is_on else "visual_boost"
-        raise ValueError(f"{name} needs a layout: pass layout=TokenLayout(...) to mark the image")
-
-
 def _without_layout(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, *args: Any, **kwargs: Any
 ) -> Tensor:
     """Plain attention on a backend of ours, for any number of batch dimensions."""
-    _check_inert(kwargs["alpha"], kwargs["threshold"], kwargs["visual_boost"])
+    checks.inert(kwargs["alpha"], kwargs["threshold"], kwargs["visual_boost"])
     rank = max(query.ndim, key.ndim, value.ndim)
     outer = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
 
@@ -137,9 +125,7 @@ def _without_layout(
 
     if rank > 4 and attn_mask is not None and attn_mask.ndim > 3:
         attn_mask = folded(attn_mask)
-    no_image = TokenLayout(
-        query.new_ones((1, 1), dtype=torch.int32), _bounds=Bounds(1, 0, 0, has_hidden=False)
-    )
+    no_image = TokenLayout.without_image(query)
     out = scaled_dot_product_attention(
         folded(query), folded(key), folded(value), attn_mask, *args, layout=no_image, **kwargs
     )

@@ -53,6 +53,19 @@ def per_sequence(name: str, value: float | Tensor, batch: int, like: Tensor) -> 
     return value.to(like.device, dtype).contiguous()
 
 
+def inert(alpha: float | Tensor, threshold: float | Tensor, visual_boost: float) -> None:
+    """With no layout, nothing may be asked for that needs one."""
+    if not isinstance(threshold, Tensor):
+        setting("threshold", threshold)
+    if isinstance(alpha, Tensor):
+        is_on = not alpha.is_cpu or bool((alpha != 1).any())
+    else:
+        is_on = setting("alpha", alpha) != 1
+    if is_on or visual_boost:
+        name = "alpha other than 1" if is_on else "visual_boost"
+        raise ValueError(f"{name} needs a layout: pass layout=TokenLayout(...) to mark the image")
+
+
 def layout_for(layout: TokenLayout, batch: int, like: Tensor, prompts: int = 1) -> TokenLayout:
     if not isinstance(layout, TokenLayout):
         raise TypeError(f"layout must be a TokenLayout, not {type(layout).__name__}")

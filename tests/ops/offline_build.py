@@ -17,7 +17,7 @@ from attnreal_triton import TokenLayout
 from attnreal_triton.ops.call import BOTTOM_RIGHT, Call
 from attnreal_triton.ops.triton_kernels import build, launch
 
-HARDWARE = {80: launch.A100, 90: launch.Hardware(132, 227 * 1024)}
+HARDWARE = {80: launch.A100, 90: launch.H100}
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 

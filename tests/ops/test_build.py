@@ -36,3 +36,9 @@ def test_far_apart_tokens_get_the_build_with_64_bit_strides():
         work = launch.prepare(call_of(q, spread, v, layout=image_layout()), -1, launch.A100)
         source = build.source(work.args, work.launches[0][0], work.plan.aligned)
         assert source.signature["args"].key[1:4] == ("i64", "i64", kind)
+
+
+@pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="the real driver is tested instead")
+def test_the_launcher_hands_the_driver_what_the_kernel_expects():
+    command = [sys.executable, "-m", "tests.ops.fake_gpu"]
+    assert subprocess.call(command, env={**os.environ, "TRITON_INTERPRET": "0"}) == 0

@@ -10,6 +10,8 @@ from torch import Tensor
 # A tensor and its strides: (tensor, batch, head, token, dim).
 View = tuple[Any, ...]
 
+TOKEN_STRIDE_BITS = 20  # with a smaller stride, offsets within a tile fit in 32 bits
+
 # The decode kernel's workspace.
 STATISTICS = 4
 TAIL_UNIT = 64

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..call import Call, empty_result
 from . import build, settings
-from .arguments import STATISTICS, TAIL_UNIT, Arguments, Config, Problem
+from .arguments import STATISTICS, TAIL_UNIT, TOKEN_STRIDE_BITS, Arguments, Config, Problem
 from .decode import decode_kernel
 
 INTERPRETED = not isinstance(decode_kernel, triton.JITFunction)
@@ -39,6 +39,7 @@ class Work(NamedTuple):
 
 
 A100 = Hardware(processors=108, shared_memory=163 * 1024)
+H100 = Hardware(processors=132, shared_memory=227 * 1024)
 
 
 def attend(call: Call) -> Tensor:
@@ -131,7 +132,7 @@ def prepare(call: Call, device: int, hardware: Hardware) -> Work:
     for tensor in views:
         batch_stride, head_stride, token_stride, dim_stride = tensor.stride()
         strays |= tensor.data_ptr() & 15 | (batch_stride | head_stride | token_stride) & 7
-        strays |= dim_stride ^ 1 | token_stride >> 20
+        strays |= dim_stride ^ 1 | token_stride >> TOKEN_STRIDE_BITS
         if call.query_starts is not None and len(packed) in (0, 3):
             batch_stride = 0  # packed queries and results all lie in one row
         packed.append((tensor, batch_stride, head_stride, token_stride, dim_stride))

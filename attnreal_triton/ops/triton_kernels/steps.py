@@ -95,8 +95,8 @@ def load_keys_or_values(args, view, place, first, wanted, columns, WIDTH: tl.con
         keys = first + block
         page_index = keys >> args.page_bits
         page = tl.load(table + page_index, keys < args.keys, other=0)
-        pointer += page.to(tl.int64)[:, None] * batch_stride
-        block = keys - (page_index << args.page_bits)
+        slots = keys - (page_index << args.page_bits)
+        pointer += (page.to(tl.int64) * batch_stride + slots.to(tl.int64) * token_stride)[:, None]
     else:
         slot = first - view_start
         if args.key_starts is not None:
@@ -104,9 +104,10 @@ def load_keys_or_values(args, view, place, first, wanted, columns, WIDTH: tl.con
         else:
             pointer += sequence.to(tl.int64) * batch_stride
         pointer += tl.cast(slot, tl.int64) * token_stride
-    # The launcher types these two strides as 32-bit only where a tile's offsets fit.
-    offsets = block[:, None] * token_stride + columns[None, :] * column_stride
-    return tl.load(pointer + offsets, wanted[:, None] & (columns[None, :] < WIDTH), other=0.0)
+        # The launcher types the last two strides as 32-bit only where a tile's offsets fit.
+        pointer += block[:, None] * token_stride
+    pointer += columns[None, :] * column_stride
+    return tl.load(pointer, wanted[:, None] & (columns[None, :] < WIDTH), other=0.0)
 
 
 @triton.jit

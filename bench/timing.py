@@ -1,0 +1,93 @@
+"""Timing contenders in turn, so that a slow moment of the machine falls on all of them."""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+Step = Callable[[int], Any]  # its argument counts the calls, to rotate the buffers
+
+
+def now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def race(
+    contenders: dict[str, Step], buffers: int, seconds: float, graphs: bool = False
+) -> dict[str, dict[str, float]]:
+    """Microseconds per call: the median, the spread between quartiles, and the host's part."""
+    rounds, batches = 7, {}
+    for name, step in contenders.items():
+        step(0)
+        began = now()
+        step(1)
+        calls = min(int(seconds / rounds / (now() - began)), 200)
+        calls = max(calls // buffers, 1) * buffers  # whole rotations, so none stays in a cache
+        batches[name] = (_batch(step, calls, graphs), calls)
+    samples: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
+    for _, (name, (batch, calls)) in itertools.product(range(rounds), batches.items()):
+        if (
+            len(samples[name]) < 3
+            or sum(total for total, _ in samples[name]) * calls < 3e6 * seconds
+        ):
+            began = now()
+            batch()
+            queued = time.perf_counter()
+            samples[name].append(((now() - began) / calls * 1e6, (queued - began) / calls * 1e6))
+    results = {}
+    for name, pairs in samples.items():
+        low, middle, high = statistics.quantiles([total for total, _ in pairs], method="inclusive")
+        results[name] = {"us": round(middle, 2), "spread": round((high - low) / middle, 3)}
+        if torch.cuda.is_available() and not graphs:
+            results[name]["host_us"] = round(min(host for _, host in pairs), 2)
+    return results
+
+
+def _batch(step: Step, calls: int, graphs: bool) -> Callable[[], None]:
+    def run() -> None:
+        for index in range(calls):
+            step(index)
+
+    if not graphs:
+        return run
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        run()
+    return graph.replay
+
+
+def peak_bytes(work: Callable[[], Any]) -> int:
+    """The most memory that `work` holds at once, beyond what was there before."""
+    if torch.cuda.is_available():
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    events: Any = profile.kineto_results
+    changes = sorted(
+        (one.start_ns(), one.nbytes()) for one in events.events() if one.name() == "[memory]"
+    )
+    return int(max(itertools.accumulate(size for _, size in changes), default=0))
+
+
+def ceilings(device: str, dtype: torch.dtype, tiny: bool) -> dict[str, float]:
+    """Copy bandwidth, counting reads and writes, and the rate of a large matrix product."""
+    size, side = (2**16, 64) if tiny else (2**30, 8192) if device == "cuda" else (2**28, 2048)
+    source, target = (torch.ones(size, dtype=torch.uint8, device=device) for _ in range(2))
+    matrix = torch.randn(side, side, dtype=dtype, device=device)
+    times = race(
+        {"copy": lambda _: target.copy_(source), "product": lambda _: matrix @ matrix}, 1, 0.2
+    )
+    return {
+        "gb_s": round(2 * size / times["copy"]["us"] / 1e3, 1),
+        "tflop_s": round(2 * side**3 / times["product"]["us"] / 1e6, 4),
+    }
