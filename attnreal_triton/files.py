@@ -62,7 +62,7 @@ def read_versioned(path: PathLike, kind: str, version: int) -> dict[str, Any]:
         raise ValueError(f"{path} is not an {kind} file")
     if content.get("version") != version:
         raise ValueError(
-            f"{path} has format version {content.get('version')}, and this release reads {version}; "
+            f"{path} has format version {content.get('version')}, not {version}; "
             "upgrade attnreal-triton"
         )
     return content

@@ -20,9 +20,17 @@ def tests(session: Session) -> None:
     Most of their time is compilation, so they run in as many processes as there are cores.
     """
     shards = 2 if session.tiny else min(os.cpu_count() or 1, 14)
-    chosen = ["tests/ops/test_definition.py", "-k", "padded_row"] if session.tiny else [
-        "tests/ops", "tests/hf/test_cache.py", "--ignore=tests/ops/test_build.py", "-m", "not weights",
-    ]  # fmt: skip
+    chosen = (
+        ["tests/ops/test_definition.py", "-k", "padded_row"]
+        if session.tiny
+        else [
+            "tests/ops",
+            "tests/hf/test_cache.py",
+            "--ignore=tests/ops/test_build.py",
+            "-m",
+            "not weights",
+        ]
+    )
     commands = {
         f"tests {shard}/{shards}": [
             sys.executable,
@@ -36,7 +44,10 @@ def tests(session: Session) -> None:
     }
     with tempfile.TemporaryDirectory() as build:
         if not session.tiny:
-            steps = 'cmake -S . -B "$0" -G Ninja -DPython3_EXECUTABLE="$1" && cmake --build "$0" && ctest --test-dir "$0" -V'
+            steps = (
+                'cmake -S . -B "$0" -G Ninja -DPython3_EXECUTABLE="$1" && cmake --build "$0" '
+                '&& ctest --test-dir "$0" -V'
+            )
             commands["C library"] = ["sh", "-c", steps, build, sys.executable]
         _run_together(session, commands)
 

@@ -51,13 +51,18 @@ def _profile(
     subject: Subject, generate: Generate, marks: list[int]
 ) -> dict[int, tuple[float, int]]:
     """(seconds so far, cache bytes) at each marked token of one run."""
-    readings, caches, steps = {}, [], 0
+    readings: dict[int, tuple[float, int]] = {}
+    caches: list[Any] = []
+    steps = 0
 
     def clock(_: Tensor, scores: Tensor) -> Tensor:
         nonlocal steps
         steps += 1
         if steps in marks:
-            readings[steps] = (timing.now() - began, sum(map(_cache_bytes, set(caches[-2:]))))
+            readings[steps] = (
+                timing.now() - began,
+                sum(_cache_bytes(cache) for cache in set(caches[-2:])),
+            )
         return scores
 
     with subject.model.register_forward_hook(lambda _, args, out: caches.append(out.get(CACHE))):
@@ -92,10 +97,13 @@ def _compare(
             first, whole = (statistics.median(one[at][0] for one in readings) for at in (1, mark))
             totals = [one[mark][0] for one in readings]
             times[name] = {
-                "seconds": round(whole, 4), "spread": round((max(totals) - min(totals)) / whole, 3),
-                "first_token_s": round(first, 4), "tokens_per_s": round((mark - 1) / (whole - first), 1),
-                "cache_mb": round(readings[0][mark][1] / 1e6, 2), "peak_mb": round(peaks[name] / 1e6, 1),
-            }  # fmt: skip
+                "seconds": round(whole, 4),
+                "spread": round((max(totals) - min(totals)) / whole, 3),
+                "first_token_s": round(first, 4),
+                "tokens_per_s": round((mark - 1) / (whole - first), 1),
+                "cache_mb": round(readings[0][mark][1] / 1e6, 2),
+                "peak_mb": round(peaks[name] / 1e6, 1),
+            }
         session.add(mode=mode, tokens=mark, repeats=repeats, **_facts(subject), times=times)
 
 
@@ -181,10 +189,12 @@ def _two_passes(
             cache = model(**image, use_cache=True, logits_to_keep=1)[CACHE]
         start, end = cache.get_seq_length(), ids.shape[1]
         second = model(
-            input_ids=ids[:, start:], position_ids=torch.arange(start, end, device=ids.device)[None],
+            input_ids=ids[:, start:],
+            position_ids=torch.arange(start, end, device=ids.device)[None],
             attention_mask=torch.nn.functional.pad(~hidden, (0, end - hidden.shape[1]), value=True),
-            logits_to_keep=1, **{CACHE: cache},
-        ).logits[:, -1]  # fmt: skip
+            logits_to_keep=1,
+            **{CACHE: cache},
+        ).logits[:, -1]
         return (2 * scores - second).masked_fill(scores < scores.amax() - 2.302585, -torch.inf)
 
     return model.generate(**inputs, logits_processor=[contrast, *logits_processor], **options)

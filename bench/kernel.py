@@ -24,7 +24,7 @@ CHECKED_ROWS = 32
 LLAVA, QWEN, SMOL = "LLaVA-1.5-7B", "Qwen2-VL-7B", "SmolVLM-256M"
 
 
-def ours(layout: ar.TokenLayout, **options: Any) -> Attention:
+def ours(layout: ar.TokenLayout, **options: Any) -> Any:
     options = {"alpha": ALPHA, "enable_gqa": True, **options}
     return functools.partial(ar.scaled_dot_product_attention, layout=layout, **options)
 
@@ -194,15 +194,17 @@ def shared(session: Session) -> None:
                 tensor[1:, :, :split] = tensor[:1, :, :split]
             prefix = tuple(tensor[:1, :, :split].clone() for tensor in pair)
             parts.append((prefix, tuple(tensor[:, :, split:].clone() for tensor in pair)))
-        attend: Any = ours(case.layout)
-        case.enter(
-            "ours",
-            {"ours": lambda q, prefix, own, f=attend: f(q, *own, prefix=prefix)},
-            ALPHA,
-            parts,
-        )  # type: ignore[misc]
+        case.enter("ours", {"ours": functools.partial(_on_prefix, ours(case.layout))}, ALPHA, parts)
         case.enter("plain", rivals.plain(session.is_gpu, causal=False), 1.0)
         case.finish("5 beams")
+
+
+def _on_prefix(attend: Any, query: Tensor, prefix: Any, own: Any) -> Tensor:
+    return attend(query, *own, prefix=prefix)
+
+
+def _as_flash(attend: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    return attend(query.transpose(1, 2), key, value).transpose(1, 2)
 
 
 def paged(session: Session) -> None:
@@ -225,8 +227,7 @@ def paged(session: Session) -> None:
             cache_seqlens=torch.full((batch,), keys, dtype=torch.int32, device=session.device),
             block_table=order.argsort().int().view(batch, -1),
         )  # fmt: skip
-        route = lambda q, k, v, f=attend: f(q.transpose(1, 2), k, v).transpose(1, 2)  # noqa: E731
-        case.enter("ours", {"ours": route}, ALPHA, pools)
+        case.enter("ours", {"ours": functools.partial(_as_flash, attend)}, ALPHA, pools)
         case.enter("plain", {"dense": ours(case.layout)}, ALPHA)
         case.finish("paged")
 

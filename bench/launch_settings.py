@@ -47,11 +47,11 @@ def sweep(session: Session) -> None:
         shapes = shapes[:1]
     shipped = settings.configs
 
-    def altered(change: dict[str, int], *args: Any) -> settings.Configs:
+    def altered(change: dict[str, Any], *args: Any) -> settings.Configs:
         single, scan, finish = shipped(*args)
         return settings.Configs(
             single and replace(single, **change), scan and replace(scan, **change), finish
-        )  # type: ignore[arg-type]
+        )
 
     for shape in shapes:
         case = Case(session, shape, torch.bfloat16 if session.is_gpu else torch.float16)
@@ -60,7 +60,7 @@ def sweep(session: Session) -> None:
             is_rule = change in RULES
             patches = change if is_rule else {"configs": functools.partial(altered, change)}
             launch.plan_for.cache_clear()
-            with mock.patch.multiple(settings, **patches):  # type: ignore[call-overload]
+            with mock.patch.multiple(settings, **patches):
                 try:
                     route = ours(case.layout, is_causal=not shape.queries, backend="triton")
                     case.enter("ours", {"ours": route}, ALPHA)

@@ -17,14 +17,24 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 IMAGE_TOKEN = 3
 DECODERS: dict[str, dict[str, Any]] = {
     "LLaVA-1.5-7B": {
-        "model_type": "llama", "hidden_size": 4096, "intermediate_size": 11008, "vocab_size": 32064,
-        "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 32,
+        "model_type": "llama",
+        "hidden_size": 4096,
+        "intermediate_size": 11008,
+        "vocab_size": 32064,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 32,
     },
     "Qwen2-VL-7B": {
-        "model_type": "qwen2", "hidden_size": 3584, "intermediate_size": 18944, "vocab_size": 152064,
-        "num_hidden_layers": 28, "num_attention_heads": 28, "num_key_value_heads": 4,
+        "model_type": "qwen2",
+        "hidden_size": 3584,
+        "intermediate_size": 18944,
+        "vocab_size": 152064,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 28,
+        "num_key_value_heads": 4,
     },
-}  # fmt: skip
+}
 TINY = {
     "hidden_size": 56,
     "intermediate_size": 32,

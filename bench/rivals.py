@@ -73,14 +73,14 @@ def flex(visible: Tensor, compiled: bool) -> Attention:
 def attnreal(shape: Shape, value: Tensor, compiled: bool) -> dict[str, Attention]:
     mean = value[:, :, shape.span].mean(2, keepdim=True)
     routes: dict[str, Attention] = {
-        "sdpa + correction": lambda *qkv: corrected(*qkv, shape.prompt, mean)
+        "sdpa + correction": lambda q, k, v: corrected(q, k, v, shape.prompt, mean)
     }
     if shape.queries or shape.keys <= 4096:  # beyond that the matrix is too large
-        routes["eager"] = lambda *qkv: eager(*qkv, shape.prompt, shape.span)
+        routes["eager"] = lambda q, k, v: eager(q, k, v, shape.prompt, shape.span)
         if compiled:
             torch._dynamo.reset()
             fused = torch.compile(eager, dynamic=False)
-            routes["eager compiled"] = lambda *qkv: fused(*qkv, shape.prompt, shape.span)
+            routes["eager compiled"] = lambda q, k, v: fused(q, k, v, shape.prompt, shape.span)
     return routes
 
 

@@ -64,7 +64,7 @@ class Shape:
     def tensors(
         self, dtype: torch.dtype, device: str, memory: float
     ) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
-        """A query, and enough keys and values to fill `memory`: one layer's would sit in a cache."""
+        """A query, and enough keys and values to fill `memory`: one layer's would be cached."""
         heads, kv_heads, dim = MODELS[self.model]
         query = torch.randn(
             self.batch, heads, self.queries or self.keys, dim, dtype=dtype, device=device

@@ -58,7 +58,9 @@ def header() -> str:
         )
         for name in names.split()
     }
-    constants.update(ROWS=work.launches[0][0].rows, VARIANTS=len(VARIANTS), MAX_PARAMETERS=MAX_PARAMETERS)
+    constants.update(
+        ROWS=work.launches[0][0].rows, VARIANTS=len(VARIANTS), MAX_PARAMETERS=MAX_PARAMETERS
+    )
     view = "".join(f" {fields[f'key.{part}']} {part};" for part in VIEW_FIELDS)
     members = {name.split(".")[0]: "view" if "." in name else kind for name, kind in fields.items()}
     return "\n".join(
@@ -89,11 +91,16 @@ def kernels(architecture: int) -> str:
         work, entries = example(dtype, dim, paged, hardware), []
         for phase, config in work.plan.configs._asdict().items():
             target = GPUTarget("cuda", architecture, 32)
-            compiled, name = build.compile_kernel(work.args, config, True, target), f"{phase}_{index}"
+            compiled, name = (
+                build.compile_kernel(work.args, config, True, target),
+                f"{phase}_{index}",
+            )
             data = ",".join(map(str, compiled.asm["cubin"]))
             lines.append(f"static _Alignas(16) const unsigned char {name}[] = {{{data}}};")
             lines.append(_packer(name, [field for field, _ in parameters(work)], compiled))
-            entries.append(f"{{{name}, {32 * config.warps}, {compiled.metadata.shared}, pack_{name}, 0, 0}}")
+            entries.append(
+                f"{{{name}, {32 * config.warps}, {compiled.metadata.shared}, pack_{name}, 0, 0}}"
+            )
         table.append(f"  {{{DTYPES.index(dtype)}, {dim}, {int(paged)}, {', '.join(entries)}}},")
     return "\n".join([*lines, f"variant sm_{architecture}[VARIANTS] = {{", *table, "};\n"])
 

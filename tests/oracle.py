@@ -49,7 +49,7 @@ def check(*args, backend, moves=True, **kwargs):
 
 
 def assert_right(out, call, moves=True):
-    """Allow twice eager PyTorch's error. A key within rounding of the threshold may fall either way."""
+    """Allow twice eager's error. A key within rounding of the threshold may fall either way."""
     call = call.unshared()
     dtype = call.query.dtype
     exact = call._replace(

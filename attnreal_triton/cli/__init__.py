@@ -17,8 +17,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, module in {
-        "describe": describe, "inspect": inspect, "eval": evaluate, "score": score, "calibrate": calibrate,
-    }.items():  # fmt: skip
+        "describe": describe,
+        "inspect": inspect,
+        "eval": evaluate,
+        "score": score,
+        "calibrate": calibrate,
+    }.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.configure(command)
         command.set_defaults(run=module.run)

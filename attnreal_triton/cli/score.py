@@ -13,9 +13,12 @@ from . import shared
 
 def add_chair_options(parser: argparse.ArgumentParser, required: bool) -> None:
     parser.add_argument(
-        "--truth", action="append", required=required, metavar="FILE",
-        help="COCO's instances and captions files (repeat it), or a JSON map of image id to classes",
-    )  # fmt: skip
+        "--truth",
+        action="append",
+        required=required,
+        metavar="FILE",
+        help="COCO's instances and captions files (repeat it), or a JSON map of id to classes",
+    )
     parser.add_argument("--synonyms", metavar="FILE", help="CHAIR's table; fetched if not given")
 
 

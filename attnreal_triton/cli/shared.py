@@ -105,9 +105,7 @@ def print_summary(summary: dict[str, Any], as_json: bool) -> None:
         print(json.dumps(summary))
         return
     difference = summary.get("difference")
-    print(
-        f"{'':10}{'score':>8}  {'95% interval':17}{'difference, paired' if difference else ''}".rstrip()
-    )
+    print(f"{'':10}{'score':>8}  95% interval" + ("     difference, paired" if difference else ""))
     for name, (low, high) in summary["intervals"].items():
         line = f"{name:10}{summary[name]:8.2f}  {f'{low:.1f} to {high:.1f}':17}"
         if difference:

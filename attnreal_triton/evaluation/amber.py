@@ -65,7 +65,7 @@ class Amber:
         }  # fmt: skip
 
     def _match(self, noun: str, objects: list[str], exactly: bool) -> int | None:
-        """The first object that `noun` stands for. Related words go before the objects' own names."""
+        """The first object that `noun` stands for. Related words go before own names."""
         words = [(word, at) for at, name in enumerate(objects) for word in self.related[name]]
         words += [(name, at) for at, name in enumerate(objects)]
         return next(

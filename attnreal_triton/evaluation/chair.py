@@ -33,8 +33,6 @@ _PAIRS = {
 }
 # The reference takes WordNet's shortest base form, which for these is not the object's name.
 _WORDNET = {"men": "men", "vases": "vas", "taxis": "taxis", "sports": "sport"}
-# After these, "skiing" is a noun to the reference's tagger, and so is not reduced to "ski".
-_DETERMINERS = {"a", "an", "the", "his", "her", "its", "their"}
 _WORD = re.compile(r"\w+(?:(?:[-/]|'s-|'(?=t\b))\w+)*|[^\w\s]")
 
 
@@ -59,8 +57,7 @@ class Chair:
 
     def objects(self, caption: str) -> list[str]:
         """The class of each mention, in order."""
-        tokens = _WORD.findall(caption.lower())
-        words = [self._base_form(*pair) for pair in zip(tokens, ["", *tokens], strict=False)]
+        words = [self._base_form(word) for word in _WORD.findall(caption.lower())]
         units, at = [], 0
         while at < len(words):
             pair = _PAIRS.get(" ".join(words[at : at + 2]))
@@ -70,10 +67,10 @@ class Chair:
             units = [unit for unit in units if unit != "seat"]
         return [self.classes[unit] for unit in units if unit in self.classes]
 
-    def _base_form(self, word: str, previous: str) -> str:
+    def _base_form(self, word: str) -> str:
         if word in _WORDNET:
             return _WORDNET[word]
-        if word in self._names or (word.endswith("ing") and previous in _DETERMINERS):
+        if word in self._names:
             return word
         return word[:-1] if word.endswith("s") and word[:-1] in self._names else _lemma(word)
 
@@ -94,9 +91,13 @@ class Chair:
         mentions, truth = self.objects(records.field(record, "text")), self.truth[key]
         invented = sum(name not in truth for name in mentions)
         return {
-            "mentions": len(mentions), "invented": invented, "invents": invented > 0,
-            "named": len(set(mentions)), "hits": len(truth.intersection(mentions)), "present": len(truth),
-        }  # fmt: skip
+            "mentions": len(mentions),
+            "invented": invented,
+            "invents": invented > 0,
+            "named": len(set(mentions)),
+            "hits": len(truth.intersection(mentions)),
+            "present": len(truth),
+        }
 
     def _add_truth(self, path: files.PathLike) -> None:
         content = files.read_json(path)

@@ -116,7 +116,7 @@ def _draw_caption(axes: Any, lines: list[list[tuple[int, int, str]]], trace: Tra
 
 
 def enar(vlm: VLM, picture: Any, prompt: str, method: EnAR) -> Any:
-    """The input, the impression, the uncertainty, the attention difference and the chosen tokens."""
+    """The input, impression, uncertainty, attention difference and chosen tokens."""
     request = Request(
         vlm.model, vlm.processor, vlm.inputs([[picture]], [prompt]), vlm.images([[picture]])
     )

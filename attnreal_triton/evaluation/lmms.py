@@ -1,4 +1,4 @@
-"""A model for lmms-eval: `--model attnreal --model_args pretrained=NAME,method=vcd,strength=0.5`."""
+"""A model for lmms-eval: `--model attnreal --model_args pretrained=NAME,method=vcd`."""
 
 from __future__ import annotations
 

@@ -27,7 +27,8 @@ def trade_off(rows: list[dict[str, Any]], best: int | None, most_looping: float)
     panels = drawing.subplots(1, 2, sharex=True, sharey=True)
 
     def family(row: dict[str, Any]) -> str:
-        return f"threshold {row['settings']['threshold']:g}, layers {layer_span(row['settings']['layers'])}"
+        settings = row["settings"]
+        return f"threshold {settings['threshold']:g}, layers {layer_span(settings['layers'])}"
 
     for axes, kind, title in zip(
         panels, ("alone", "guarded"), ("AttnReal", "With the loop guard"), strict=True

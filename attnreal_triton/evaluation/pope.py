@@ -17,7 +17,7 @@ def says_yes(answer: str) -> bool:
 
 
 def score(answers: list[Record], questions: list[Record] | None = None) -> Scores:
-    """Labels come from `questions`, matched by question_id or else by order, or from the answers."""
+    """Labels come from `questions`, by question_id or else by order, or from the answers."""
     has_ids = all("question_id" in record for record in answers)
     indexed = records.by_id(answers, "question_id") if has_ids else _numbered(answers)
     labelled = indexed

@@ -99,7 +99,7 @@ def _json_rows(text: str, path: Path) -> list[Any]:
         return [whole]
     for name in ("sentences", "annotations", "captions", "results", "data"):
         if isinstance(whole.get(name), list):
-            return whole[name]  # type: ignore[no-any-return]
+            return whole[name]
     return [{"image_id": key, "caption": caption} for key, caption in whole.items()]
 
 

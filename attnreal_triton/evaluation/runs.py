@@ -151,9 +151,13 @@ def _answer_batch(
     found = []
     if pictures:
         found = answer(
-            vlm, [[picture] for picture in pictures.values()], [items[at].question for at in pictures],
-            settings.methods, settings.variants, **settings.generation,
-        )  # fmt: skip
+            vlm,
+            [[picture] for picture in pictures.values()],
+            [items[at].question for at in pictures],
+            settings.methods,
+            settings.variants,
+            **settings.generation,
+        )
     seconds, remaining = round((time.perf_counter() - began) / len(items), 3), iter(found)
     for index, item in enumerate(items):
         base = {"image_id": records.image_id(item.image), **item._asdict()}
@@ -185,7 +189,7 @@ def _identity(vlm: VLM, items: list[Item], settings: Settings) -> dict[str, Any]
         "variants": catalogue.describe(settings.variants),
         "items": items,
     }
-    return json.loads(json.dumps(identity))  # type: ignore[no-any-return]
+    return json.loads(json.dumps(identity))
 
 
 def _open_run(path: Path, identity: dict[str, Any]) -> None:

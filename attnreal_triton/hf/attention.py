@@ -59,14 +59,14 @@ def build_mask(
     )
     if not is_causal:
         options.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
-        return masking_utils.sdpa_mask(  # type: ignore[no-any-return]
+        return masking_utils.sdpa_mask(
             batch_size=batch_size, q_length=q_length, kv_length=kv_length, kv_offset=kv_offset,
             mask_function=mask_function, attention_mask=attention_mask, **options,
         )  # fmt: skip
     if attention_mask is None:
         return None
     padded = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-    return padded[:, None, None, kv_offset : kv_offset + kv_length].to(PADDING_ONLY)  # type: ignore[no-any-return]
+    return padded[:, None, None, kv_offset : kv_offset + kv_length].to(PADDING_ONLY)
 
 
 def attend(

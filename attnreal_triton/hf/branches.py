@@ -85,7 +85,7 @@ class ReplacedTokens(Branch):
 
 @dataclass
 class HiddenTokens(Branch):
-    """The main prompt's keys through its last visual token; the rest is recomputed without `tokens`."""
+    """Shares the keys through the last visual token, and recomputes the rest without `tokens`."""
 
     tokens: Tensor
 
@@ -143,7 +143,7 @@ def _without(masks: Any, order: Tensor, kept: Tensor) -> Tensor:
             order[:, None, None], 3
         )
         if (text & kept[:, None, None] & kept[:, None, :, None]).triu(1).any():
-            return text  # type: ignore[no-any-return]
+            return text
     return kept
 
 

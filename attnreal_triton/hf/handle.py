@@ -236,7 +236,7 @@ class Handle:
     def _before_decoder(self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if decoder.config._attn_implementation != NAME:
             raise UnsupportedError(
-                f"the attention implementation was changed to {decoder.config._attn_implementation!r}"
+                f"the model's attention was changed to {decoder.config._attn_implementation!r}"
                 " after apply(), which would turn the method off; remove() it first"
             )
         run = self._thread.run

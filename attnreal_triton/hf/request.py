@@ -36,7 +36,7 @@ class Request:
     def visual_tokens(self) -> Tensor:
         """Bool, shaped like the prompt."""
         if self.layout is not None:
-            prompt = self.inputs.get("inputs_embeds", self.inputs.get("input_ids"))
+            prompt: Any = self.inputs.get("inputs_embeds", self.inputs.get("input_ids"))
             return (
                 (self.layout.key_roles(prompt.shape[1]) == Role.VISUAL)
                 .expand(len(prompt), -1)
@@ -59,7 +59,7 @@ class Request:
         return pictures
 
     def with_pictures(self, pictures: list[Any], purpose: str) -> dict[str, Any]:
-        """The inputs, had `pictures` been given in place of the source pictures of the same size."""
+        """The inputs, had `pictures` been given in place of the source ones, at their size."""
         self.check_pictures(purpose)
         return {
             **self.inputs,
@@ -95,7 +95,7 @@ class Request:
         rows = len(self.inputs["pixel_values"])
         if self.inputs["pixel_values"].ndim == 5 and len(pictures) == rows > 1:
             images = [[picture] for picture in pictures]  # Idefics3 takes a flat list as one row
-        return self.processor.image_processor(images=images, return_tensors="pt")["pixel_values"]  # type: ignore[no-any-return]
+        return self.processor.image_processor(images=images, return_tensors="pt")["pixel_values"]
 
 
 def _flatten(images: Any) -> list[Any]:

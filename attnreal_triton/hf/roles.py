@@ -49,14 +49,15 @@ def of_prompt(
 def _with_earlier_turns(roles: Tensor, input_ids: Tensor, length: int, cache: Any) -> Tensor:
     unseen = length - roles.shape[1]  # cached positions whose ids were left out
     cached = 0 if cache is None else int(cache.get_seq_length())
-    earlier, last_token = getattr(cache, _MEMORY, (None, None))
-    if earlier is None or not cached or len(earlier) % len(roles):
+    memory = getattr(cache, _MEMORY, None)
+    if memory is None or not cached or len(memory[0]) % len(roles):
         if unseen:
             raise UnsupportedError(
                 "the cache does not say what its tokens were: pass the whole conversation's "
                 "input_ids, or layout=TokenLayout(...)"
             )
         return roles
+    earlier, last_token = memory
     copies, known = len(earlier) // len(roles), min(cached, earlier.shape[1])
     roles = torch.nn.functional.pad(roles, (unseen, 0), value=Role.TEXT)
     roles[:, :known] = earlier[::copies, :known]

@@ -48,7 +48,7 @@ class Trace:
 
     @property
     def sinks(self) -> Tensor:
-        """`[steps, layers, batch, steps - 1]`: the share of heads in which a new token is a sink."""
+        """`[steps, layers, batch, steps - 1]`: the share of heads where a token is a sink."""
         return self._stacked("sinks", width=len(self._steps) - 1)
 
     def _stacked(self, name: str, width: int | None = None) -> Tensor:

@@ -94,7 +94,8 @@ class Tower:
 
     @torch.no_grad()
     def _run_until(self, register: Callable[..., Any], inputs: dict[str, Any]) -> Any:
-        seen, reader = [], threading.get_ident()
+        seen: list[Any] = []
+        reader = threading.get_ident()
 
         def stop(_: Any, *details: Any) -> None:
             if threading.get_ident() == reader:

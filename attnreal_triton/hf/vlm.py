@@ -88,7 +88,7 @@ class VLM:
             return question
         content = [{"type": "image"}] * pictures + [{"type": "text", "text": question}]
         messages = [{"role": "user", "content": content}]
-        return self.processor.apply_chat_template(messages, add_generation_prompt=True)  # type: ignore[no-any-return]
+        return self.processor.apply_chat_template(messages, add_generation_prompt=True)
 
     def answers(self, sequences: torch.Tensor, inputs: dict[str, Any]) -> list[Answer]:
         generator = self.model._modules.get("language_model", self.model)
@@ -103,7 +103,7 @@ class VLM:
         return answers
 
     def decode(self, tokens: list[int]) -> str:
-        return self.processor.tokenizer.decode(tokens, skip_special_tokens=True).strip()  # type: ignore[no-any-return]
+        return self.processor.tokenizer.decode(tokens, skip_special_tokens=True).strip()
 
     def streamer(self, write: Callable[[str], Any]) -> Any:
         """Hands the first sequence's new text to `write` as it comes."""

@@ -31,7 +31,10 @@ _FORMAT, _VERSION = "attnreal-settings", 1
 
 CAUTIOUS = (AttnReal(alpha=0.9), LoopGuard())
 # From `attnreal calibrate`; docs/results.md has the measurements.
-CALIBRATED: dict[str, tuple[Method, ...]] = {}
+CALIBRATED = {
+    "SmolVLM-256M-Instruct": (AttnReal(alpha=0.75), LoopGuard()),
+    "SmolVLM-500M-Instruct": (AttnReal(alpha=0.7), LoopGuard()),
+}
 
 
 def recommended(model_name: str) -> tuple[Method, ...]:
@@ -43,9 +46,8 @@ def build(name: str, settings: dict[str, Any]) -> Method:
     if name not in METHODS:
         raise ValueError(f"unknown method {name!r}; choose from {', '.join(NAMES)}")
     if unknown := set(settings) - setting_names(name):
-        raise ValueError(
-            f"{name} has no setting {min(unknown)!r}; it has {', '.join(sorted(setting_names(name)))}"
-        )
+        known = ", ".join(sorted(setting_names(name)))
+        raise ValueError(f"{name} has no setting {min(unknown)!r}; it has {known}")
 
     def made(kind: Any, **parts: Any) -> Any:
         return kind(
@@ -53,7 +55,7 @@ def build(name: str, settings: dict[str, Any]) -> Method:
         )
 
     stages = {key: made(kind) for key, kind in _STAGES.items()} if name == "enar" else {}
-    return made(METHODS[name], **stages)  # type: ignore[no-any-return]
+    return made(METHODS[name], **stages)
 
 
 def setting_names(name: str) -> set[str]:

@@ -54,7 +54,7 @@ def run(call: Call, backend: str) -> Tensor:
     if compiling or torch._C._len_torch_dispatch_stack() or query.is_meta:
         if not compiling:
             _register_flop_formula()
-        return attention_op(*op_arguments(call, backend))  # type: ignore[no-any-return]
+        return attention_op(*op_arguments(call, backend))
     return _infer(call, backend)
 
 

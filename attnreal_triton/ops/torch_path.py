@@ -114,7 +114,7 @@ def _decode_sight(call: Call) -> Sight:
     if kept_step != step:
         sight = _sight(call, 0, 1, keys)
         call.layout.derived["sight"] = step, sight
-    return sight  # type: ignore[no-any-return]
+    return sight
 
 
 def _sight(call: Call, start: int, stop: int, keys: int) -> Sight:

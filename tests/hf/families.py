@@ -47,21 +47,129 @@ CLIP, SIGLIP = "clip_vision_model", "siglip_vision_model"
 QWEN_TEXT = {"rope_parameters": QWEN_ROPE}
 FAMILIES = {
     "llava": family("Llava", ("CLIP", CROPPED), "llama", CLIP),
-    "llava with a window": family("Llava", ("CLIP", CROPPED), {"model_type": "mistral", "sliding_window": 14}, CLIP),
-    "llava_next": family("LlavaNext", ("LlavaNext", {**CROPPED, "image_grid_pinpoints": PINPOINTS}), "llama", CLIP, image_grid_pinpoints=PINPOINTS),
-    "llava_onevision": family("LlavaOnevision", ("LlavaOnevision", {**SQUARE, "image_grid_pinpoints": PINPOINTS}), "qwen2", SIGLIP, image_grid_pinpoints=PINPOINTS, video_token_id=VIDEO),
-    "qwen2_vl": family("Qwen2VL", ("Qwen2VL", QWEN_PIXELS), QWEN_TEXT, {**QWEN_VISION, "embed_dim": 16, "hidden_size": 32}, **QWEN),
-    "qwen2_5_vl": family("Qwen2_5_VL", ("Qwen2VL", QWEN_PIXELS), QWEN_TEXT, {**QWEN_VISION, "hidden_size": 16, "intermediate_size": 24, "out_hidden_size": 32, "window_size": 16, "fullatt_block_indexes": [1]}, **QWEN),
-    "qwen3_vl": family("Qwen3VL", ("Qwen2VL", QWEN_PIXELS), QWEN_TEXT, {**QWEN_VISION, "hidden_size": 16, "intermediate_size": 24, "out_hidden_size": 32, "num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}, **QWEN),
-    "internvl": family("InternVL", ("GotOcr2", {**SQUARE, "crop_to_patches": True, "max_patches": 4}), "qwen3", VISION, image_seq_length=4),
-    "idefics3": family("Idefics3", ("Idefics3", TILED), "llama", VISION, scale_factor=2, pad_token_id=PAD),
-    "smolvlm": family("SmolVLM", ("SmolVLM", TILED), "llama", VISION, scale_factor=2, pad_token_id=PAD),
-    "gemma3": family("Gemma3", ("Gemma3", SQUARE), {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"], "query_pre_attn_scalar": 8}, VISION, mm_tokens_per_image=4),
-    "paligemma": family("PaliGemma", ("Siglip", SQUARE), "gemma", {**VISION, "model_type": SIGLIP, "vision_use_head": False}, projection_dim=32, hidden_size=32, vocab_size=VOCABULARY),
-    "paligemma2": family("PaliGemma", ("Siglip", SQUARE), {"model_type": "gemma2", "sliding_window": 64, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 8}, {**VISION, "model_type": SIGLIP, "vision_use_head": False}, projection_dim=32, hidden_size=32, vocab_size=VOCABULARY),
-    "instructblip": family("InstructBlip", ("Blip", SQUARE), "llama", VISION, qformer_config=QFORMER, num_query_tokens=6),
-    "blip-2": family("Blip2", ("Blip", SQUARE), {"model_type": "opt", "ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.2, "num_key_value_heads": 4}, VISION, qformer_config=QFORMER, num_query_tokens=6),
-}  # fmt: skip
+    "llava with a window": family(
+        "Llava", ("CLIP", CROPPED), {"model_type": "mistral", "sliding_window": 14}, CLIP
+    ),
+    "llava_next": family(
+        "LlavaNext",
+        ("LlavaNext", {**CROPPED, "image_grid_pinpoints": PINPOINTS}),
+        "llama",
+        CLIP,
+        image_grid_pinpoints=PINPOINTS,
+    ),
+    "llava_onevision": family(
+        "LlavaOnevision",
+        ("LlavaOnevision", {**SQUARE, "image_grid_pinpoints": PINPOINTS}),
+        "qwen2",
+        SIGLIP,
+        image_grid_pinpoints=PINPOINTS,
+        video_token_id=VIDEO,
+    ),
+    "qwen2_vl": family(
+        "Qwen2VL",
+        ("Qwen2VL", QWEN_PIXELS),
+        QWEN_TEXT,
+        {**QWEN_VISION, "embed_dim": 16, "hidden_size": 32},
+        **QWEN,
+    ),
+    "qwen2_5_vl": family(
+        "Qwen2_5_VL",
+        ("Qwen2VL", QWEN_PIXELS),
+        QWEN_TEXT,
+        {
+            **QWEN_VISION,
+            "hidden_size": 16,
+            "intermediate_size": 24,
+            "out_hidden_size": 32,
+            "window_size": 16,
+            "fullatt_block_indexes": [1],
+        },
+        **QWEN,
+    ),
+    "qwen3_vl": family(
+        "Qwen3VL",
+        ("Qwen2VL", QWEN_PIXELS),
+        QWEN_TEXT,
+        {
+            **QWEN_VISION,
+            "hidden_size": 16,
+            "intermediate_size": 24,
+            "out_hidden_size": 32,
+            "num_position_embeddings": 16,
+            "deepstack_visual_indexes": [0, 1],
+        },
+        **QWEN,
+    ),
+    "internvl": family(
+        "InternVL",
+        ("GotOcr2", {**SQUARE, "crop_to_patches": True, "max_patches": 4}),
+        "qwen3",
+        VISION,
+        image_seq_length=4,
+    ),
+    "idefics3": family(
+        "Idefics3", ("Idefics3", TILED), "llama", VISION, scale_factor=2, pad_token_id=PAD
+    ),
+    "smolvlm": family(
+        "SmolVLM", ("SmolVLM", TILED), "llama", VISION, scale_factor=2, pad_token_id=PAD
+    ),
+    "gemma3": family(
+        "Gemma3",
+        ("Gemma3", SQUARE),
+        {
+            "sliding_window": 12,
+            "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+            "query_pre_attn_scalar": 8,
+        },
+        VISION,
+        mm_tokens_per_image=4,
+    ),
+    "paligemma": family(
+        "PaliGemma",
+        ("Siglip", SQUARE),
+        "gemma",
+        {**VISION, "model_type": SIGLIP, "vision_use_head": False},
+        projection_dim=32,
+        hidden_size=32,
+        vocab_size=VOCABULARY,
+    ),
+    "paligemma2": family(
+        "PaliGemma",
+        ("Siglip", SQUARE),
+        {
+            "model_type": "gemma2",
+            "sliding_window": 64,
+            "attn_logit_softcapping": 1.0,
+            "query_pre_attn_scalar": 8,
+        },
+        {**VISION, "model_type": SIGLIP, "vision_use_head": False},
+        projection_dim=32,
+        hidden_size=32,
+        vocab_size=VOCABULARY,
+    ),
+    "instructblip": family(
+        "InstructBlip",
+        ("Blip", SQUARE),
+        "llama",
+        VISION,
+        qformer_config=QFORMER,
+        num_query_tokens=6,
+    ),
+    "blip-2": family(
+        "Blip2",
+        ("Blip", SQUARE),
+        {
+            "model_type": "opt",
+            "ffn_dim": 48,
+            "word_embed_proj_dim": 32,
+            "init_std": 0.2,
+            "num_key_value_heads": 4,
+        },
+        VISION,
+        qformer_config=QFORMER,
+        num_query_tokens=6,
+    ),
+}
 BLIPS = ("instructblip", "blip-2")
 
 

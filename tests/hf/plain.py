@@ -31,10 +31,20 @@ def _attention(module, query, key, value, mask, scaling=None, softcap=None, s_au
 
     def attend(boost):
         return ar.scaled_dot_product_attention(
-            query.double(), key.double(), value.double(), mask, scale=scaling, enable_gqa=True,
-            layout=ar.TokenLayout(roles), alpha=_now["alpha"] if acts else 1.0, backend="reference",
-            threshold=_now["threshold"], softcap=softcap or 0, sink_logits=s_aux, visual_boost=boost,
-        )  # fmt: skip
+            query.double(),
+            key.double(),
+            value.double(),
+            mask,
+            scale=scaling,
+            enable_gqa=True,
+            layout=ar.TokenLayout(roles),
+            alpha=_now["alpha"] if acts else 1.0,
+            backend="reference",
+            threshold=_now["threshold"],
+            softcap=softcap or 0,
+            sink_logits=s_aux,
+            visual_boost=boost,
+        )
 
     out, last_prompt_row = attend(0), roles.shape[1] - 1
     if _now["boost"] and module.layer_idx >= 2:

@@ -15,7 +15,17 @@ from attnreal_triton.methods.enar import Impression
 from attnreal_triton.methods.enar.attend import per_token
 
 from .families import (
-    BLIPS, FAMILIES, IMAGE, Image, build, image_features, images_of, model_of, picture, processor_of, prompt,
+    BLIPS,
+    FAMILIES,
+    IMAGE,
+    Image,
+    build,
+    image_features,
+    images_of,
+    model_of,
+    picture,
+    processor_of,
+    prompt,
 )  # fmt: skip
 
 MAPPED = [name for name in FAMILIES if name not in (*BLIPS, "llava with a window", "paligemma2")]

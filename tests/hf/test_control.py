@@ -311,16 +311,24 @@ def test_a_prompt_with_no_image_says_so(model):
 REFUSED = {
     "plain forward": lambda model, inputs: model(**inputs),
     "4D attention_mask": lambda model, inputs: model(
-        **{**inputs, "attention_mask": torch.ones(1, 1, 23, 23)}, layout=ar.layout_for(model, inputs["input_ids"])
+        **{**inputs, "attention_mask": torch.ones(1, 1, 23, 23)},
+        layout=ar.layout_for(model, inputs["input_ids"]),
     ),
     "continuous batching": lambda model, inputs: model.generate_batch([[7, 8]]),
     "batching replaces": lambda model, inputs: run(model, inputs, cache_implementation="paged"),
     "trace=True": lambda model, inputs: run(model, inputs, output_attentions=True),
     "guidance_scale": lambda model, inputs: run(model, inputs, guidance_scale=2.0),
-    "was changed to 'eager'": lambda model, inputs: (model.set_attn_implementation("eager"), run(model, inputs)),
-    "no visual token": lambda model, inputs: run(model, {**inputs, "input_ids": inputs["input_ids"] + 4}),
-    "no longer than the prompt": lambda model, inputs: run(model, inputs, layout=ar.TokenLayout.from_spans((0, 5), 99)),
-}  # fmt: skip
+    "was changed to 'eager'": lambda model, inputs: (
+        model.set_attn_implementation("eager"),
+        run(model, inputs),
+    ),
+    "no visual token": lambda model, inputs: run(
+        model, {**inputs, "input_ids": inputs["input_ids"] + 4}
+    ),
+    "no longer than the prompt": lambda model, inputs: run(
+        model, inputs, layout=ar.TokenLayout.from_spans((0, 5), 99)
+    ),
+}
 
 
 @pytest.mark.parametrize("reason", REFUSED)

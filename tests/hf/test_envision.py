@@ -15,7 +15,7 @@ from .families import Image, model_of, picture, processor_of, prompt, transforme
 
 
 class GaussianMixture(Prior):
-    """Each pixel is dark or light, give or take. Mid-grey is an anomaly, and could go either way."""
+    """Each pixel is dark or light, give or take. Mid-grey is an anomaly that may go either way."""
 
     size, centre, spread = 16, 0.8, 0.05
     alphas_cumprod = (1 - torch.linspace(0.00085**0.5, 0.012**0.5, 1000) ** 2).cumprod(0)
@@ -107,9 +107,14 @@ def save_tiny_pipeline(folder):
         **blocks,
     )
     text = transformers.CLIPTextConfig(
-        vocab_size=3, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1,
-        bos_token_id=0, eos_token_id=1,
-    )  # fmt: skip
+        vocab_size=3,
+        hidden_size=8,
+        intermediate_size=8,
+        num_hidden_layers=1,
+        num_attention_heads=1,
+        bos_token_id=0,
+        eos_token_id=1,
+    )
     folder.mkdir(exist_ok=True)
     (folder / "vocab.json").write_text(
         json.dumps({"<|startoftext|>": 0, "<|endoftext|>": 1, "a": 2})

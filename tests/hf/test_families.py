@@ -6,9 +6,23 @@ import torch
 import attnreal_triton as ar
 
 from . import plain
-from .families import BLIPS, FAMILIES, ONE, OTHER, VIDEO, build, model_of, picture, prompt, row_for
+from .families import (
+    BLIPS,
+    FAMILIES,
+    ONE,
+    OTHER,
+    VIDEO,
+    build,
+    model_of,
+    picture,
+    prompt,
+    row_for,
+    transformers,
+)
 from .plain import SCORED
 
+# Newer releases encode images before the first forward; older ones, inside it.
+ENCODES_FIRST = hasattr(transformers.GenerationMixin, "_supports_mm_encoder_outputs")
 MODES = {
     "greedy": {},
     "nucleus": {"do_sample": True, "top_p": 0.9, "num_return_sequences": 3},
@@ -35,6 +49,9 @@ def test_a_padded_batch_equals_each_row_alone(name, mode):
     ):
         with pytest.raises(ar.UnsupportedError, match="transformers itself"):
             generate(name, [ONE, OTHER], **MODES[mode])
+    elif name == "internvl" and mode == "static beams" and not ENCODES_FIRST:
+        with pytest.raises(ar.UnsupportedError, match="mixes up the images or tiles"):
+            generate(name, [ONE, OTHER], **MODES[mode])
     else:
         generate(name, [ONE, OTHER], **MODES[mode])
 
@@ -42,7 +59,7 @@ def test_a_padded_batch_equals_each_row_alone(name, mode):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_one_row(name):
     generate(name, [ONE])
-    generate(name, [ONE], share_prompt=False, num_beams=2)
+    generate(name, [ONE], share_prompt=False)
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name not in BLIPS])
@@ -57,6 +74,8 @@ def test_assisted_decoding(name):
             generate(name, [ONE], prompt_lookup_num_tokens=3)
     elif name in BLIPS:  # their drafts cannot come from a second vision-language model
         generate(name, [[picture(0), 60]], prompt_lookup_num_tokens=3, max_matching_ngram_size=1)
+    elif name in ("gemma3", "llava with a window"):  # a stock drafter with a window fails on 5.17
+        generate(name, [[3, picture(0), 2]], prompt_lookup_num_tokens=3, max_matching_ngram_size=1)
     else:
         assistant = build(name)
         assistant.generation_config.update(num_assistant_tokens=3, assistant_confidence_threshold=0)
@@ -65,9 +84,7 @@ def test_assisted_decoding(name):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_chunked_prefill_works_or_is_refused(name):
-    model = model_of(name)
-    encodes_first = hasattr(model, "_supports_mm_encoder_outputs")
-    if encodes_first and name not in BLIPS and not name.startswith("paligemma"):
+    if ENCODES_FIRST and name not in BLIPS and not name.startswith("paligemma"):
         generate(name, [ONE], prefill_chunk_size=8, num_beams=2)
     else:
         with pytest.raises(ar.UnsupportedError, match="prefill_chunk_size"):

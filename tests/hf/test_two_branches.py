@@ -11,7 +11,18 @@ from attnreal_triton.hf.anatomy import CACHE
 
 from . import plain
 from .families import (
-    BLIPS, FAMILIES, IMAGE, ONE, OTHER, build, images_of, model_of, picture, processor_of, prompt, row_for,
+    BLIPS,
+    FAMILIES,
+    IMAGE,
+    ONE,
+    OTHER,
+    build,
+    images_of,
+    model_of,
+    picture,
+    processor_of,
+    prompt,
+    row_for,
 )  # fmt: skip
 from .plain import SCORED
 
@@ -80,13 +91,27 @@ def growing(main, second):
 
 # name: (the method for these inputs, the second pass, the formula)
 METHODS = {
-    "mask": (lambda inputs, **how: ar.EnAR(tokens=every_third_visual_token(inputs), **how), masked, contrast),
-    "embed": (lambda inputs, **how: ar.EnAR(tokens=every_third_visual_token(inputs), padding="embed", **how), embedded, contrast),
+    "mask": (
+        lambda inputs, **how: ar.EnAR(tokens=every_third_visual_token(inputs), **how),
+        masked,
+        contrast,
+    ),
+    "embed": (
+        lambda inputs, **how: ar.EnAR(
+            tokens=every_third_visual_token(inputs), padding="embed", **how
+        ),
+        embedded,
+        contrast,
+    ),
     "vcd": (lambda _, **how: ar.VCD(**how), noised, contrast),
     "m3id": (lambda _, **how: ar.M3ID(**how), text_only, growing),
-    "pai": (lambda _, **how: ar.PAI(**how), text_only, lambda a, b: 1.1 * a.log_softmax(-1) - 0.1 * b.log_softmax(-1)),
+    "pai": (
+        lambda _, **how: ar.PAI(**how),
+        text_only,
+        lambda a, b: 1.1 * a.log_softmax(-1) - 0.1 * b.log_softmax(-1),
+    ),
     "ritual": (lambda _, **how: ar.RITUAL(**how), transformed, lambda a, b: a + 3 * b),
-}  # fmt: skip
+}
 
 
 def generate(name, rows, *methods, trace=False, **options):
@@ -216,11 +241,17 @@ def test_refusals(method, options, message):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: ar.VCD(strength=-1), lambda: ar.VCD(noise_step=1000), lambda: ar.PAI(boost=math.nan),
-        lambda: ar.M3ID(plausibility=2), lambda: ar.EnAR(padding="zero"), lambda: ar.Attend(share=0),
-        lambda: ar.Attend("luck"), lambda: ar.Envision(inversion_steps=51), lambda: ar.Envision(samples=1),
+        lambda: ar.VCD(strength=-1),
+        lambda: ar.VCD(noise_step=1000),
+        lambda: ar.PAI(boost=math.nan),
+        lambda: ar.M3ID(plausibility=2),
+        lambda: ar.EnAR(padding="zero"),
+        lambda: ar.Attend(share=0),
+        lambda: ar.Attend("luck"),
+        lambda: ar.Envision(inversion_steps=51),
+        lambda: ar.Envision(samples=1),
     ],
-)  # fmt: skip
+)
 def test_bad_settings(make):
     with pytest.raises(ValueError, match="must be"):
         make()

@@ -19,13 +19,17 @@ from .offline_build import CASES, build, launch, triton
 
 STREAM = 1234
 C_TYPES = {"i32": ctypes.c_int32, "i64": ctypes.c_int64, "fp32": ctypes.c_float}
-Callback = ctypes.CFUNCTYPE(None, *[ctypes.c_uint] * 3, ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p))
+Callback = ctypes.CFUNCTYPE(
+    None, *[ctypes.c_uint] * 3, ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p)
+)
 
 
 def install(folder):
     source = Path(__file__).parents[2] / "kernels/tests/fake_driver.c"
     library = f"{folder}/libcuda.so.1"
-    subprocess.check_call(["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", source, "-o", library])
+    subprocess.check_call(
+        ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", source, "-o", library]
+    )
     os.environ["TRITON_LIBCUDA_PATH"] = folder
     fake = ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
     from triton.backends.nvidia.driver import CudaDriver
@@ -44,7 +48,9 @@ def leaves(tree):
 
 def recorded(fake, work, action):
     """The launches that `action` makes, and those that `work` should."""
-    kinds = leaves(build.source(work.args, work.launches[0][0], work.plan.aligned).signature["args"])
+    kinds = leaves(
+        build.source(work.args, work.launches[0][0], work.plan.aligned).signature["args"]
+    )
     expected = [
         C_TYPES.get(kind, ctypes.c_uint64)(value.data_ptr() if kind[0] == "*" else value)
         for kind, value in zip(kinds, leaves(work.args), strict=True)
@@ -69,7 +75,13 @@ def recorded(fake, work, action):
 
 def check_python(fake):
     assert launch._hardware(0) == launch.H100
-    for name in ("decode", "decode biased", "decode shared masked", "decode paged", "tiled with mask"):
+    for name in (
+        "decode",
+        "decode biased",
+        "decode shared masked",
+        "decode paged",
+        "tiled with mask",
+    ):
         work = launch.prepare(CASES[name], 0, launch.H100)
         seen, expected = recorded(fake, work, lambda work=work: launch.run(work, 0))
         assert seen == expected and seen, name
@@ -91,9 +103,20 @@ class DecodeArguments(ctypes.Structure):
 def check_c(fake, library):
     from attnreal_triton import TokenLayout
 
-    for batch, keys, paged, alpha in [(2, 700, False, 0.5), (2, 9000, False, 0.5), (2, 3000, True, 1.0), (80, 2048, True, 0.0)]:
-        query, cache = (torch.empty(batch, *shape, 128, dtype=torch.bfloat16) for shape in ((14, 1), (2, 16 if paged else keys)))
-        lengths, table = torch.zeros(batch, dtype=torch.int32), torch.zeros(batch, 200, dtype=torch.int32)
+    for batch, keys, paged, alpha in [
+        (2, 700, False, 0.5),
+        (2, 9000, False, 0.5),
+        (2, 3000, True, 1.0),
+        (80, 2048, True, 0.0),
+    ]:
+        query, cache = (
+            torch.empty(batch, *shape, 128, dtype=torch.bfloat16)
+            for shape in ((14, 1), (2, 16 if paged else keys))
+        )
+        lengths, table = (
+            torch.zeros(batch, dtype=torch.int32),
+            torch.zeros(batch, 200, dtype=torch.int32),
+        )
         layout = TokenLayout(torch.tensor([[0] + [2] * 623] * batch))
         call = Call(
             query, cache, cache, layout, 0.1, alpha, 2.0,
@@ -102,16 +125,41 @@ def check_c(fake, library):
         work = launch.prepare(call, 0, launch.H100)
         launch.run(work, 0)
         work = work._replace(args=work.args._replace(visual_start=0, visual_end=0))  # tiled only
-        views = [View(tensor.data_ptr(), *tensor.stride()[:3]) for tensor in (query, cache, cache, work.out)]
+        views = [
+            View(tensor.data_ptr(), *tensor.stride()[:3])
+            for tensor in (query, cache, cache, work.out)
+        ]
         args = DecodeArguments(
-            ctypes.sizeof(DecodeArguments), 1, batch, 14, 2, 128, keys, *views, lengths.data_ptr(),
-            layout.roles.data_ptr(), 624, 624, 624, 0.1, alpha, 2.0, table.data_ptr() if paged else None,
-            200, 16, work.args.workspace.data_ptr(), 2**40,
-        )  # fmt: skip
+            ctypes.sizeof(DecodeArguments),
+            1,
+            batch,
+            14,
+            2,
+            128,
+            keys,
+            *views,
+            lengths.data_ptr(),
+            layout.roles.data_ptr(),
+            624,
+            624,
+            624,
+            0.1,
+            alpha,
+            2.0,
+            table.data_ptr() if paged else None,
+            200,
+            16,
+            work.args.workspace.data_ptr(),
+            2**40,
+        )
         needed = ctypes.c_size_t()
         assert library.attnreal_workspace_bytes(ctypes.byref(args), ctypes.byref(needed)) == 0
         assert needed.value >= work.args.workspace.nbytes
-        seen, expected = recorded(fake, work, lambda args=args: library.attnreal_decode(ctypes.byref(args), ctypes.c_void_p(STREAM)))
+        seen, expected = recorded(
+            fake,
+            work,
+            lambda args=args: library.attnreal_decode(ctypes.byref(args), ctypes.c_void_p(STREAM)),
+        )
         assert seen == expected, (batch, keys, seen, expected)
 
 

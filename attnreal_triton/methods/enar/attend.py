@@ -110,7 +110,7 @@ def per_token(request: Request, maps: list[Tensor]) -> Tensor:
     def pooled(values: list[Tensor]) -> Tensor:
         grey = [convert.to_pil_image(value.mul(255).round().byte()) for value in values]
         inputs = request.with_pictures([one.convert("RGB") for one in grey], "a pixel map")
-        return tower.pixel_means(inputs)  # type: ignore[no-any-return]
+        return tower.pixel_means(inputs)
 
     scaled = [one.float() / one.float().max().clamp(min=1e-30) for one in maps]
     black = pooled([torch.zeros_like(one) for one in scaled])

@@ -132,7 +132,7 @@ class Envision:
 def _ddim(latent: Tensor, noise: Tensor, level: float, next_level: float) -> Tensor:
     """One deterministic step between two signal levels, in either direction."""
     clean = (latent - (1 - level) ** 0.5 * noise) / level**0.5
-    return next_level**0.5 * clean + (1 - next_level) ** 0.5 * noise  # type: ignore[no-any-return]
+    return next_level**0.5 * clean + (1 - next_level) ** 0.5 * noise
 
 
 def _resized(pixels: Tensor, size: tuple[int, int]) -> Tensor:

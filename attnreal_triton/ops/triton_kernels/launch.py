@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..call import Call, empty_result
 from . import build, settings
-from .arguments import STATISTICS, TAIL_UNIT, TOKEN_STRIDE_BITS, Arguments, Config, Problem
+from .arguments import STATISTICS, TAIL_UNIT, TOKEN_STRIDE_BITS, Arguments, Config, Problem, View
 from .decode import decode_kernel
 
 INTERPRETED = not isinstance(decode_kernel, triton.JITFunction)
@@ -128,7 +128,8 @@ def prepare(call: Call, device: int, hardware: Hardware) -> Work:
     if call.reallocates(keys):
         tail_start = first_output - (first_output - prefix_length) % TAIL_UNIT
 
-    packed, strays = [], 0
+    packed: list[View] = []
+    strays = 0
     for tensor in views:
         batch_stride, head_stride, token_stride, dim_stride = tensor.stride()
         strays |= tensor.data_ptr() & 15 | (batch_stride | head_stride | token_stride) & 7
@@ -151,7 +152,7 @@ def prepare(call: Call, device: int, hardware: Hardware) -> Work:
         mask is not None and mask.shape[1] * mask.shape[2] > 1,
         table is not None, not strays,
     )  # fmt: skip
-    types = (
+    types: Any = (
         type(call.alpha), type(call.threshold), type(call.key_lengths),
         type(call.query_starts), type(call.key_starts), type(softcap), type(boost),
         type(sink_logits),

@@ -1,0 +1,213 @@
+"""Each speed target, and how its figure follows from the saved rows."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .shapes import MODELS
+
+Row = dict[str, Any]
+
+
+def took(row: Row, name: str, measure: str | None = None) -> float:
+    times = row["times"][name]
+    return float(times[measure or ("us" if "us" in times else "seconds")])
+
+
+def fastest(row: Row, kind: str) -> str | None:
+    names = [name for name, times in row["times"].items() if times["kind"] == kind]
+    return min(names, key=lambda name: took(row, name), default=None)
+
+
+def over(row: Row, name: str | None, measure: str | None = None) -> float | None:
+    """Ours divided by the contender `name`."""
+    return took(row, "ours", measure) / took(row, name, measure) if name in row["times"] else None  # type: ignore[arg-type]
+
+
+def speedup(row: Row, name: str | None) -> float | None:
+    ratio = over(row, name)
+    return ratio and 1 / ratio
+
+
+class Target(NamedTuple):
+    label: str
+    suite: str
+    figure: Callable[[Row], float | None]  # None where the row does not count
+    cpu: str | None  # such as "<= 1.1"; a leading "mean" judges the geometric mean, not the worst
+    gpu: str | None
+
+    def figures(self, results: dict[str, Any]) -> list[float]:
+        suite = results["suites"].get(self.suite, {"rows": []})["rows"]
+        copy = next((row["gb_s"] for row in suite if row.get("call") == "ceilings"), None)
+        rows = [{**row, "copy": copy} for row in suite if "times" in row or "bytes" in row]
+        return [figure for row in rows if (figure := self.figure(row)) is not None]
+
+    def verdict(self, results: dict[str, Any]) -> str:
+        bound, figures = (
+            self.gpu if results["device"] == "cuda" else self.cpu,
+            self.figures(results),
+        )
+        if not figures:
+            return "not measured" if bound else ""
+        low, high = min(figures), max(figures)
+        text = f"{low:.2f}" if len(figures) == 1 else f"{low:.2f} to {high:.2f}"
+        if bound is None:
+            return text
+        *kind, sign, limit = bound.split()
+        if kind:
+            figures = [statistics.geometric_mean(figures)]
+            text = f"{figures[0]:.2f} ({text})"
+        met = sum(one <= float(limit) if sign == "<=" else one >= float(limit) for one in figures)
+        outcome = "met" if met == len(figures) else "**missed**"
+        return f"{text}: {outcome}" + (
+            f" in {len(figures) - met} of {len(figures)}" if 0 < met < len(figures) else ""
+        )
+
+
+def _over_plain(row: Row) -> float | None:
+    return over(row, fastest(row, "plain"))
+
+
+def _mode(mode: str, figure: Callable[[Row], float | None]) -> Callable[[Row], float | None]:
+    return lambda row: figure(row) if row["mode"] == mode else None
+
+
+def _is_bfloat16_gqa(row: Row) -> bool:
+    heads, kv_heads, _ = MODELS[row["model"]]
+    return row["dtype"] == "bfloat16" and heads != kv_heads
+
+
+TARGETS = [
+    Target("Decode ÷ fastest plain attention", "decode", _over_plain, "mean <= 1.1", "<= 1.05"),
+    Target(
+        "Decode ÷ SDPA, 7B shapes and up",
+        "decode",
+        lambda r: None if "256M" in r["model"] else over(r, "sdpa"),
+        "<= 1.3",
+        None,
+    ),
+    Target(
+        "Decode, bfloat16 GQA: speed-up over SDPA",
+        "decode",
+        lambda r: speedup(r, "sdpa") if _is_bfloat16_gqa(r) else None,
+        ">= 2",
+        None,
+    ),
+    Target("Decode at growing lengths ÷ fastest plain", "growing", _over_plain, None, "<= 1.05"),
+    Target(
+        "Decode: speed-up over eager AttnReal",
+        "decode",
+        lambda r: speedup(r, "eager"),
+        None,
+        ">= 2",
+    ),
+    Target(
+        "Decode: speed-up over the fastest rival",
+        "decode",
+        lambda r: speedup(r, fastest(r, "rival")),
+        None,
+        ">= 1",
+    ),
+    Target(
+        "The same, at batch 1",
+        "decode",
+        lambda r: speedup(r, fastest(r, "rival")) if r["batch"] == 1 else None,
+        None,
+        ">= 2",
+    ),
+    Target(
+        "Decode: share of copy bandwidth, KV over 256 MB",
+        "decode",
+        lambda r: r["gb_s"] / r["copy"] if r["kv_mb"] > 256 else None,
+        None,
+        ">= 0.9",
+    ),
+    Target(
+        "Host time over SDPA, µs",
+        "overhead",
+        lambda r: took(r, "ours") - took(r, "sdpa") if "times" in r else None,
+        "<= 25",
+        None,
+    ),
+    Target(
+        "Host time of one call, µs",
+        "overhead",
+        lambda r: r.get("times", {}).get("ours", {}).get("host_us"),
+        None,
+        "<= 15",
+    ),
+    Target("Tiled ÷ fastest plain attention", "tiled", _over_plain, "<= 1.3", None),
+    Target(
+        "Tiled: speed as a share of SDPA's flash backend",
+        "tiled",
+        lambda r: speedup(r, "sdpa flash"),
+        None,
+        ">= 0.9",
+    ),
+    Target(
+        "Masked KV ÷ SDPA with that mask", "masked", lambda r: over(r, "sdpa"), "<= 1.3", "<= 1"
+    ),
+    Target("Paged ÷ dense decode", "paged", lambda r: over(r, "dense"), "<= 1.1", "<= 1.1"),
+    Target(
+        "Memory at 10 times the length ÷ memory",
+        "overhead",
+        lambda r: r["bytes"][1] / r["bytes"][0] if "bytes" in r else None,
+        "<= 10",
+        "<= 10",
+    ),
+    Target(
+        "Decode call with 5 beams: speed-up over SDPA",
+        "shared",
+        lambda r: speedup(r, "sdpa"),
+        ">= 2",
+        ">= 2",
+    ),
+    Target(
+        "Greedy `generate` ÷ stock",
+        "generate",
+        _mode("greedy", lambda r: over(r, "stock")),
+        "<= 1",
+        "<= 1",
+    ),
+    Target(
+        "`generate`, 5 beams: speed-up over stock",
+        "generate",
+        _mode("5 beams", lambda r: speedup(r, "stock")),
+        ">= 2",
+        ">= 1.5",
+    ),
+    Target(
+        "`generate`, 8 samples: speed-up over stock",
+        "generate",
+        _mode("8 samples", lambda r: speedup(r, "stock")),
+        ">= 2",
+        ">= 1.5",
+    ),
+    Target(
+        "Beams and samples: cache ÷ stock",
+        "generate",
+        lambda r: None if r["mode"] == "greedy" else over(r, "stock", "cache_mb"),
+        "<= 0.5",
+        "<= 0.5",
+    ),
+    Target(
+        "8 alphas: speed-up over 8 runs", "alphas", lambda r: speedup(r, "8 runs"), ">= 4", ">= 4"
+    ),
+    Target("EnAR mask ÷ stock greedy", "enar", lambda r: over(r, "stock"), None, "<= 1.2"),
+    Target(
+        "EnAR mask ÷ stock batch of two",
+        "enar",
+        lambda r: over(r, "stock batch of two"),
+        "<= 0.85",
+        None,
+    ),
+    Target(
+        "EnAR mask: cache ÷ stock greedy",
+        "enar",
+        lambda r: over(r, "stock", "cache_mb"),
+        "<= 1.2",
+        "<= 1.2",
+    ),
+]

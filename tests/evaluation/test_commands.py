@@ -1,0 +1,172 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy
+import pytest
+
+from attnreal_triton.files import open_picture
+
+from ..hf.families import Image
+from ..hf.test_envision import save_tiny_pipeline
+
+
+@pytest.fixture
+def describe(attnreal, saved_model, photos):
+    def run(*options, **how):
+        return attnreal(
+            "describe",
+            photos / f"{1:012}.png",
+            "--model",
+            saved_model,
+            "--max-new-tokens",
+            10,
+            *options,
+            **how,
+        )
+
+    return run
+
+
+def texts(printed):
+    return {record["method"]: record["text"] for record in map(json.loads, printed.splitlines())}
+
+
+def test_compare_streams_the_same_texts_that_single_runs_give(describe):
+    plain, mitigated = (
+        describe(*options).strip() for options in (["--method", "none"], ["--alpha", "0.2"])
+    )
+    assert plain != mitigated
+    assert (
+        describe("--alpha", "0.2", "--compare")
+        == f"== no mitigation ==\n{plain}\n\n== alpha 0.2 ==\n{mitigated}\n\n"
+    )
+    swept = texts(describe("--alpha", "1,0.6,0.2", "--json"))
+    assert (swept["alpha 1"], swept["alpha 0.2"], len(swept)) == (plain, mitigated, 3)
+
+
+def test_every_method_by_name(describe):
+    names = "none,default,vcd,m3id,pai,ritual,attnreal+enar"
+    printed = describe(
+        "--method",
+        names,
+        "--set",
+        "signal=saliency",
+        "--set",
+        "strength=4",
+        "--set",
+        "m3id.growth=.5",
+        "--json",
+    )
+    found = texts(printed)
+    assert list(found) == names.split(",")
+    assert all(found[name] != found["none"] for name in names.split(",")[2:])
+    assert json.loads(printed.splitlines()[3])["settings"][0]["growth"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--alpha", "1.5"], "alpha must be between 0 and 1"),
+        (["--method", "magic"], "unknown method 'magic'"),
+        (["--method", "vcd", "--alpha", "0.5"], "no method in vcd has the setting 'alpha'"),
+        (["--set", "layers=0-9"], "the decoder's are 0 to 2"),
+        (["--set", "alpha"], "looks like alpha=0.8"),
+        (["--settings", "missing.json"], "missing.json"),
+        (["--model", "./no/such/model"], "cannot load the vision-language model './no/such/model'"),
+    ],
+)
+def test_mistakes_get_one_clear_line(describe, options, message):
+    assert message in describe(*options, fails=True)
+
+
+def test_a_missing_photo_is_reported_before_the_model_loads(attnreal):
+    line = attnreal("describe", "missing.jpg", "--model", "./no/such/model", fails=True)
+    assert line == "attnreal: cannot read the picture missing.jpg: No such file or directory"
+
+
+def test_inspect_draws_the_trace_and_enar(attnreal, saved_model, photos, tmp_path):
+    common = ["inspect", photos / f"{1:012}.png", "--model", saved_model, "--max-new-tokens", 30]
+    enar = [
+        "--method",
+        "enar",
+        "--set",
+        f"prior={save_tiny_pipeline(tmp_path / 'prior')}",
+        "--set",
+        "inversion_steps=2",
+    ]
+    for options, width in (([], 1265), (enar, 1760)):
+        attnreal(*common, *options, "-o", tmp_path / "out.png")
+        assert Image.open(tmp_path / "out.png").width == width
+
+
+def test_pictures_come_out_right(tmp_path):
+    grey = numpy.kron([[0, 60], [130, 255]], numpy.ones((8, 16))).astype("uint8")
+    upright, exif = Image.fromarray(grey), Image.Exif()
+    exif[0x0112] = 6
+    upright.rotate(90, expand=True).save(tmp_path / "rotated.jpg", exif=exif, quality=100)
+    upright.save(tmp_path / "grey.png")
+    upright.convert("CMYK").save(tmp_path / "cmyk.jpg", quality=100)
+    Image.fromarray(grey.astype("uint16") * 257).save(tmp_path / "deep.png")
+    Image.fromarray(grey.astype(">u2") * numpy.array(257, ">u2")).save(tmp_path / "deep.tif")
+    Image.fromarray((grey / 255).astype("float32")).save(tmp_path / "float.tif")
+    Image.merge("LA", [Image.new("L", upright.size), Image.fromarray(255 - grey)]).save(
+        tmp_path / "alpha.png"
+    )
+    Image.fromarray(numpy.where(grey == 255, 7, grey)).convert("P").save(
+        tmp_path / "keyed.png", transparency=7
+    )
+    for path in tmp_path.iterdir():
+        found = numpy.array(open_picture(path)).astype(int)
+        assert found.shape == (16, 32, 3) and abs(found - grey[..., None]).max() <= 2, path.name
+
+
+def test_lmms_eval_runs_a_local_task_with_our_methods(describe, saved_model, photos, tmp_path):
+    pytest.importorskip("lmms_eval")
+    question = {"image": str(photos / f"{1:012}.png"), "question": "a dog", "answer": "no"}
+    (tmp_path / "data.json").write_text(json.dumps([question] * 3))
+    (tmp_path / "task_code.py").write_text(
+        "from PIL import Image\ndef visual(doc): return [Image.open(doc['image'])]"
+    )
+    (tmp_path / "task.yaml").write_text(
+        f"""task: local_task
+dataset_path: json
+dataset_kwargs: {{data_files: {{test: {tmp_path / "data.json"}}}}}
+test_split: test
+output_type: generate_until
+doc_to_visual: !function task_code.visual
+doc_to_text: question
+doc_to_target: answer
+generation_kwargs: {{max_new_tokens: 10, temperature: 0}}
+metric_list: [{{metric: exact_match, aggregation: mean, higher_is_better: true}}]
+"""
+    )
+    arguments = f"pretrained={saved_model},method=attnreal+vcd,alpha=0.3"
+    subprocess.check_call(
+        [
+            sys.executable,
+            "-m",
+            "lmms_eval",
+            "--model",
+            "attnreal",
+            "--model_args",
+            arguments,
+            "--tasks",
+            "local_task",
+            "--include_path",
+            tmp_path,
+            "--log_samples",
+            "--output_path",
+            tmp_path / "out",
+        ],
+        env={**os.environ, "HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(tmp_path / "cache")},
+    )
+    [samples] = Path(tmp_path / "out").rglob("*samples*.jsonl")
+    expected = describe("--prompt", "a dog", "--method", "attnreal+vcd", "--alpha", "0.3").strip()
+    assert expected != describe("--prompt", "a dog", "--method", "none").strip()
+    assert [
+        expected in json.dumps(json.loads(line)["filtered_resps"])
+        for line in samples.read_text().splitlines()
+    ] == [True] * 3
