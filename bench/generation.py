@@ -61,7 +61,7 @@ def _profile(
         if steps in marks:
             readings[steps] = (
                 timing.now() - began,
-                sum(_cache_bytes(cache) for cache in set(caches[-2:])),
+                sum(_cache_bytes(cache) for cache in set(caches[-2:]) if cache.is_initialized),
             )
         return scores
 

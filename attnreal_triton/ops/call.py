@@ -50,9 +50,10 @@ class Call(NamedTuple):
 
     @property
     def needs_gradient(self) -> bool:
-        return torch.is_grad_enabled() and any(
-            isinstance(field, Tensor) and field.requires_grad for field in self
-        )
+        if not torch.is_grad_enabled():
+            return False
+        inputs = (*self[:3], self.alpha, self.mask, self.prefix_key, self.prefix_value)
+        return any(getattr(field, "requires_grad", False) for field in (*inputs, self.sink_logits))
 
     @property
     def has_plain_scores(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,47 +15,55 @@ def gathered(attend: Callable[[Call], Tensor], call: Call) -> Tensor:
     """Run `attend` on a dense form of `call`."""
     if call.block_table is None and call.query_starts is None:
         return attend(call)
-    if call.query_starts is None:
+    if call.query_starts is not None:
+        return _packed(attend, call, call.query_starts.tolist())
+    if not call.query.is_cpu:
         return attend(_unpaged(call))
-    return _one_by_one(attend, call, call.query_starts.tolist())
+    # One at a time, each sequence is copied at its own length, into memory that is still warm.
+    out = empty_result(call.query, call.value.shape[3])
+    for index in range(len(out)):
+        out[index] = attend(_unpaged(_row(call, index, query=call.query[index, None])))[0]
+    return out
 
 
 def _unpaged(call: Call) -> Call:
-    table, lengths = call.block_table, call.key_lengths
+    table, lengths, size = call.block_table, call.key_lengths, call.key.shape[2]
     if table is None:
         return call
-    if lengths is not None:  # entries past a sequence's end may name any page, or none
-        page_size = call.key.shape[2]
-        if lengths.is_cpu:
-            table = table[:, : max(-(-int(lengths.max()) // page_size), 1)]
-        starts = torch.arange(table.shape[1], device=table.device) * page_size
+    keys = table.shape[1] * size
+    if lengths is not None and lengths.is_cpu and len(lengths) == 1 and lengths[0] > 0:
+        keys, lengths = int(lengths), None
+        table = table[:, : -(-keys // size)]
+    elif lengths is not None:  # entries past a sequence's end may name any page, or none
+        starts = torch.arange(0, keys, size, device=table.device)
         table = table.masked_fill(starts >= lengths[:, None], 0)
-    key, value = (
-        pool.transpose(1, 2)[table].flatten(1, 2).transpose(1, 2) for pool in (call.key, call.value)
+
+    def dense(pool: Tensor) -> Tensor:
+        pages = pool.transpose(1, 2).index_select(0, table.flatten())
+        return pages.reshape(len(table), -1, *pages.shape[2:])[:, :keys].transpose(1, 2)
+
+    return call._replace(
+        key=dense(call.key), value=dense(call.value), block_table=None, key_lengths=lengths
     )
-    return call._replace(key=key, value=value, block_table=None)
 
 
-def _one_by_one(attend: Callable[[Call], Tensor], call: Call, starts: list[int]) -> Tensor:
+def _row(call: Call, index: int, **parts: Any) -> Call:
+    for name in ("alpha", "threshold", "key_lengths", "block_table"):
+        if isinstance(field := getattr(call, name), Tensor):
+            parts[name] = field[index, None]
+    layout = call.layout.rows(slice(index, index + 1))
+    return call._replace(layout=layout, query_starts=None, key_starts=None, **parts)
+
+
+def _packed(attend: Callable[[Call], Tensor], call: Call, starts: list[int]) -> Tensor:
     out = empty_result(call.query, call.value.shape[3]).zero_()
     key_starts = None if call.key_starts is None else call.key_starts.tolist()
     for index in range(len(starts) - 1):
-        queries, row = slice(*starts[index : index + 2]), slice(index, index + 1)
-        own = {
-            name: field[row]
-            for name in ("alpha", "threshold", "key_lengths", "block_table")
-            if isinstance(field := getattr(call, name), Tensor)
-        }
+        queries = slice(*starts[index : index + 2])
+        one = _row(call, index, query=call.query[:, :, queries])
         if key_starts is not None:
             keys = slice(*key_starts[index : index + 2])
-            own.update(key=call.key[:, :, keys], value=call.value[:, :, keys])
-        one = call._replace(
-            query=call.query[:, :, queries],
-            layout=call.layout.rows(row),
-            query_starts=None,
-            key_starts=None,
-            **own,  # type: ignore[arg-type]
-        )
+            one = one._replace(key=call.key[:, :, keys], value=call.value[:, :, keys])
         if one.query.shape[2] and one.key.shape[2]:
             out[:, :, queries] = attend(_unpaged(one))
     return out

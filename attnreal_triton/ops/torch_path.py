@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -22,7 +22,6 @@ from .call import BOTTOM_RIGHT, OUTPUT, VISUAL, Call, empty_result, per_row
 QUERY_BLOCK = 128
 SCORE_BUDGET = 2**21  # scores alive at once, where whole heads allow it
 WIDEN_BUDGET = 2**20  # elements of K or V widened to float32 at once: they stay in the CPU's cache
-FEW_ROWS = 16  # up to here BLAS is about twice as fast at K @ q.T as at q @ K.T
 
 
 class Sight(NamedTuple):
@@ -33,12 +32,16 @@ class Sight(NamedTuple):
     excluded: Tensor | None
     blind_rows: Tensor | None
     bias: Tensor | None
-    sink_limit: Tensor  # over the keys from the first output on
+    sink_limit: Tensor | float  # over the keys from the first output on
     visual_share: Tensor  # 1 / n_v on the visible visual keys, over the visual span
 
     def of_heads(self, heads: slice) -> Sight:
-        parts = (part if part is None or part.shape[1] == 1 else part[:, heads] for part in self)
+        parts = (part[:, heads] if _has_heads(part) else part for part in self)
         return Sight(*parts)  # type: ignore[arg-type]
+
+
+def _has_heads(part: object) -> TypeGuard[Tensor]:
+    return isinstance(part, Tensor) and part.shape[1] > 1
 
 
 def attend(call: Call) -> Tensor:
@@ -109,10 +112,13 @@ def _decode_sight(call: Call) -> Sight:
     keys, threshold = call.total_keys, call.threshold
     if call.mask is not None or call.key_lengths is not None or isinstance(threshold, Tensor):
         return _sight(call, 0, 1, keys)
-    step = (keys, len(call.query), threshold, call.causal)
+    step = (keys, call.query.shape[0], threshold, call.causal)
     kept_step, sight = call.layout.derived.get("sight", (None, None))
     if kept_step != step:
         sight = _sight(call, 0, 1, keys)
+        limits = torch.as_tensor(sight.sink_limit)
+        if limits.is_cpu and limits.numel() and torch.equal(*limits.aminmax()):
+            sight = sight._replace(sink_limit=float(limits.max()))  # one pass finds the sinks
         call.layout.derived["sight"] = step, sight
     return sight
 
@@ -143,7 +149,8 @@ def _sight(call: Call, start: int, stop: int, keys: int) -> Sight:
 
 
 def _attend_block(call: Call, query: Tensor, sight: Sight) -> Tensor:
-    rows = query.float() * call.scale
+    is_float32 = query.dtype == torch.float32
+    rows = (query if is_float32 else query.float()).mul(call.scale)
     scores = _product(rows, call.key, transposed=True)
     if call.prefix_key is not None:
         scores = torch.cat([_product(rows, call.prefix_key, transposed=True), scores], -1)
@@ -165,15 +172,18 @@ def _attend_block(call: Call, query: Tensor, sight: Sight) -> Tensor:
     if sight.unused is None or weights.is_cpu:
         out = _mix_values(weights, call.prefix_value, call.value)
         if sight.unused is None or math.isfinite(out.sum()):
-            return out.to(query.dtype)
+            return out if is_float32 else out.to(query.dtype)
     value = call.unshared().value.masked_fill(sight.unused.mT, 0)
     return _mix_values(weights, None, value).to(query.dtype)
 
 
 def _reallocate(call: Call, weights: Tensor, sight: Sight) -> None:
     first_output, visual_start, visual_end, _ = call.layout.bounds
-    tail = weights[..., first_output:]
-    recycled = (tail > sight.sink_limit) * tail
+    tail = weights.narrow(3, first_output, weights.shape[3] - first_output)
+    if isinstance(sight.sink_limit, float):
+        recycled = torch.threshold(tail, sight.sink_limit, 0.0)
+    else:
+        recycled = torch.where(tail > sight.sink_limit, tail, 0.0)
     if isinstance(call.alpha, Tensor):
         recycled *= 1 - per_row(call.alpha)
         share = 1.0
@@ -199,36 +209,41 @@ def _product(rows: Tensor, stored: Tensor, transposed: bool = False) -> Tensor:
     if copies > 1:
         rows = rows.reshape(prompts, copies, kv_heads, group_rows, inner).transpose(1, 2)
     rows = rows.reshape(prompts * kv_heads, copies * group_rows, inner)
-    if stored.dtype == torch.float32 and _is_one_stack(stored):
-        out = _bmm(rows, stored.flatten(0, 1), transposed)
-    else:
-        parts = [_bmm(rows[at : at + len(part)], part, transposed) for at, part in _widen(stored)]
+    if stored.dtype != torch.float32 or not _is_one_stack(stored):
+        parts = [
+            torch.bmm(rows.narrow(0, at, part.shape[0]), part.mT if transposed else part)
+            for at, part in _widen(stored)
+        ]
         out = torch.cat(parts) if len(parts) > 1 else parts[0]
+    elif not transposed:
+        out = torch.bmm(rows, stored.flatten(0, 1))
+    elif 24 * copies * group_rows <= width:  # for few rows, BLAS streams K twice as fast this way
+        out = torch.bmm(stored.flatten(0, 1), rows.mT).mT
+    else:
+        out = torch.bmm(rows, stored.flatten(0, 1).mT)
     columns = keys if transposed else width
     if copies > 1:
         out = out.view(prompts, kv_heads, copies, group_rows, columns).transpose(1, 2)
     return out.reshape(batch, heads, queries, columns)
 
 
-def _bmm(rows: Tensor, stack: Tensor, transposed: bool) -> Tensor:
-    if not transposed:
-        return torch.bmm(rows, stack)
-    return torch.bmm(stack, rows.mT).mT if rows.shape[1] <= FEW_ROWS else torch.bmm(rows, stack.mT)
-
-
 def _is_one_stack(stored: Tensor) -> bool:
-    return len(stored) == 1 or stored.stride(0) == stored.shape[1] * stored.stride(1)
+    shape, strides = stored.shape, stored.stride()
+    return shape[0] == 1 or strides[0] == shape[1] * strides[1]
 
 
 def _widen(stored: Tensor) -> Iterator[tuple[int, Tensor]]:
     """Runs of heads in float32, each with the index of its first; a run dies with the next."""
     step = max(WIDEN_BUDGET // max(stored.shape[2] * stored.shape[3], 1) // 2 * 2, 2)
+    stacks = [stored.flatten(0, 1)] if _is_one_stack(stored) else stored.unbind()
+    parts = [
+        part for stack in stacks for part in (stack.split(step) if len(stack) > step else [stack])
+    ]
     at, scratch = 0, None
-    for stack in [stored.flatten(0, 1)] if _is_one_stack(stored) else stored.unbind():
-        for part in stack.split(step):
-            if scratch is None or part.dtype == torch.float32:
-                scratch = part.float()
-            else:
-                scratch[: len(part)] = part
-            yield at, scratch[: len(part)]
-            at += len(part)
+    for part in parts:
+        if scratch is None or part.dtype == torch.float32 or part.shape != scratch.shape:
+            scratch = part.float()
+        else:
+            scratch.copy_(part)
+        yield at, scratch
+        at += part.shape[0]

@@ -34,7 +34,9 @@ def test_the_default_needs_no_processor_and_ends_a_loop(options):
     model.generation_config.update(eos_token_id=2, suppress_tokens=None)
 
     def stuck(ids, scores):
-        return scores + 99 * (torch.arange(96, device=ids.device) == 10 + ids.shape[1] % 3)
+        return scores - 99.0 * (
+            torch.arange(96, device=ids.device).expand_as(scores) != 10 + ids.shape[1] % 3
+        )
 
     with ar.apply(model) as handle:
         assert handle.methods == catalogue.CAUTIOUS
