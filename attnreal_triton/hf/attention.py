@@ -120,7 +120,8 @@ def attend(
         layout = step.shared[window]
 
     # A full mask may let tokens look ahead, as the images of Gemma 3 do: add no causality to it.
-    mask, causal = attention_mask, BOTTOM_RIGHT if queries > 1 else NOT_CAUSAL
+    looks_ahead = queries == end and not getattr(module, "is_causal", True)
+    mask, causal = attention_mask, NOT_CAUSAL if queries == 1 or looks_ahead else BOTTOM_RIGHT
     if mask is not None and mask.dtype != PADDING_ONLY:
         mask, causal = mask[..., :keys], NOT_CAUSAL
     elif mask is not None:
@@ -128,7 +129,7 @@ def attend(
 
     alpha, threshold, boost = scene.rules[index]
     call = Call(
-        query, key, value, layout, scaling or query.shape[3] ** -0.5,
+        query, key, value, layout, float(scaling or query.shape[3] ** -0.5),
         alpha.to(query.device) if isinstance(alpha, Tensor) else alpha,
         threshold.to(query.device) if isinstance(threshold, Tensor) else threshold,
         causal, mask, prefix[0] if prefix else None, prefix[1] if prefix else None, lengths,

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessorList
+from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from ..layout import TokenLayout
 from ..ops import checks
@@ -36,6 +36,11 @@ class _Thread(threading.local):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Thread, ()
+
+
+def _extend(arguments: dict[str, Any], name: str, kind: Any, ours: Sequence[Any]) -> None:
+    if any(ours):
+        arguments[name] = kind([*(arguments.get(name) or []), *filter(None, ours)])
 
 
 class Handle:
@@ -153,10 +158,10 @@ class Handle:
             with torch.no_grad():
                 branch = self._two_branch.second_branch(request)
             contrast = Contrast(self._two_branch, branch, (request.config.num_beams or 1) > 1)
-        ours = [*(method.logits_processor(request) for method in self.methods), contrast]
-        if any(ours):
-            theirs = arguments.get("logits_processor") or []
-            arguments["logits_processor"] = LogitsProcessorList([*theirs, *filter(None, ours)])
+        processors = [*(method.logits_processor(request) for method in self.methods), contrast]
+        criteria = [method.stopping_criterion(request) for method in self.methods]
+        _extend(arguments, "logits_processor", LogitsProcessorList, processors)
+        _extend(arguments, "stopping_criteria", StoppingCriteriaList, criteria)
         if self.trace is not None:
             self.trace = Trace()
         run = Run(

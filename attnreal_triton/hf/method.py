@@ -41,6 +41,10 @@ class Method:
         """Runs after generation's own bans and penalties, and before sampling."""
         return None
 
+    def stopping_criterion(self, request: Request) -> Callable[..., Tensor] | None:
+        """Tells, from the ids so far, which sequences are finished."""
+        return None
+
 
 class TwoBranchMethod(Method):
     """A method that decodes against a second view of the prompt."""

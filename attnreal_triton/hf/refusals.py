@@ -103,10 +103,11 @@ def check_two_branches(config: Any, given_cache: Any, own_cache: PromptCache) ->
         raise UnsupportedError("a second branch needs a decoder made of attention layers alone")
 
 
-def check_room(request: Request, cache: PromptCache) -> None:
+def check_room(request: Request, cache: PromptCache, prompt_length: int) -> None:
     config = request.config
     wanted = config.max_new_tokens or (config.max_length or 20) - request.prompt_length
-    if cache.max_new_tokens is not None and wanted > cache.max_new_tokens:
-        raise ValueError(
-            f"the cache has room for {cache.max_new_tokens} new tokens, but {wanted} were asked for"
-        )
+    room = cache.max_new_tokens
+    if room is not None and cache.is_initialized:
+        room = cache.layers[0].get_max_length() - prompt_length
+    if room is not None and wanted > room:
+        raise ValueError(f"the cache has room for {room} new tokens, but {wanted} were asked for")

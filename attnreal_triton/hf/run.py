@@ -101,9 +101,8 @@ class Run:
             return self.contrast.doubled(arguments, self.cache.get_seq_length())
         if self.captures or self.contrast is not None:
             kept = {name: value for name, value in arguments.items() if name != CACHE}
-            if (ids := kept.pop("input_ids", None)) is not None and kept.get(
-                "inputs_embeds"
-            ) is None:
+            ids = kept.pop("input_ids", None)
+            if kept.get("inputs_embeds") is None:
                 kept["inputs_embeds"] = self.parts.decoder.get_input_embeddings()(ids)
             self.prompt = Prompt(kept, self.layout)
             if self.captures:
@@ -129,9 +128,9 @@ class Run:
             return cache
         if self.variants > 1 and self.layout.bounds.first_output < self.layout.length:
             return None  # the prompt's own keys then depend on the settings
-        if isinstance(given, PromptCache) and not given.is_initialized:
-            refusals.check_room(self.request, given)
-            return given
+        if isinstance(given, PromptCache):
+            refusals.check_room(self.request, given, self.layout.length)
+            return None if given.is_initialized else given
         is_default = given is None and self.request.config.cache_implementation in (None, "dynamic")
         if self.share_prompt and is_default and type(stock).__name__ == "DynamicCache":
             return PromptCache(self.parts.decoder.config)
@@ -171,13 +170,9 @@ class Run:
 
     def _scene(self, sequences: Tensor, layout: TokenLayout) -> Scene:
         """The scene for a batch whose rows are these of `generate`'s sequences."""
+        index, count = sequences // self.copies, self.prompts
         if self.variants > 1:
-            index, count = (
-                sequences // (self.copies // self.variants) % self.variants,
-                self.variants,
-            )
-        else:
-            index, count = sequences // self.copies, self.prompts
+            index, count = sequences % self.copies * self.variants // self.copies, self.variants
         device = self.parts.decoder.device
         return Scene(layout.to(device), rules_for_rows(self.rules, index, count, device))
 

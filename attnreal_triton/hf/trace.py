@@ -48,17 +48,18 @@ class Trace:
 
     @property
     def sinks(self) -> Tensor:
-        """`[steps, layers, batch, steps - 1]`: the share of heads where a token is a sink."""
-        return self._stacked("sinks", width=len(self._steps) - 1)
+        """`[steps, layers, batch, output tokens]`: the share of heads where each is a sink."""
+        return self._stacked("sinks")
 
-    def _stacked(self, name: str, width: int | None = None) -> Tensor:
+    def _stacked(self, name: str) -> Tensor:
         if not self._steps:
             raise ValueError("nothing has been traced yet: run the model first")
         steps = [
             torch.stack([getattr(entry, name) for entry in layers.values()])
             for _, layers in sorted(self._steps.items())
         ]
-        if width is not None:
+        if name == "sinks":
+            width = steps[-1].shape[-1]
             steps = [torch.nn.functional.pad(step, (0, width - step.shape[-1])) for step in steps]
         batch = max(step.shape[1] for step in steps)  # a shared prompt ran once for its sequences
         return torch.stack([step.repeat_interleave(batch // step.shape[1], 1) for step in steps])
@@ -71,8 +72,8 @@ class Trace:
         if call.key_lengths is not None:
             end, lost = int(call.key_lengths[0]), 0
         first_step = end - queries - (first_output - 1)
-        for stale in range(first_step + queries, len(self._steps)):  # drafts that were rejected
-            del self._steps[stale]
+        while self._steps and next(reversed(self._steps)) >= first_step + queries:
+            self._steps.popitem()  # drafts that were rejected
         for start, stop in query_blocks(queries):
             found = eager.weights(call, start, stop)
             is_role = torch.nn.functional.one_hot(found.roles[:, 0].long(), len(Role))[:, 0].float()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..extras import load
-from ..hf.method import LogitsProcessor, Method, UnsupportedError
+from ..hf.method import LogitsProcessor, Method
 from ..hf.request import Request
 
 SENTENCE_ENDS = tuple(".!?\u3002\uff01\uff1f")
@@ -35,19 +35,14 @@ class LoopGuard(Method):
         if not isinstance(self.tokens, int) or self.tokens < SHORTEST_SENTENCE:
             raise ValueError(f"tokens must be a whole number from {SHORTEST_SENTENCE}")
 
-    def logits_processor(self, request: Request) -> LogitsProcessor:
-        end = request.config.eos_token_id
-        if end is None:
-            raise UnsupportedError("LoopGuard needs an eos_token_id with which to end the answer")
-        end = int(torch.as_tensor(end).flatten()[0])
-        tokenizer = getattr(request.processor, "tokenizer", None)
-        if tokenizer is None:
-            tokenizer = load("attnreal_triton.hf.anatomy", "models").saved_tokenizer(request.model)
-        ends_sentence = sentence_test(tokenizer)
+    def logits_processor(self, request: Request) -> LogitsProcessor | None:
+        if request.config.eos_token_id is None:
+            return None
+        end = int(torch.as_tensor(request.config.eos_token_id).flatten()[0])
+        looping = self._test(request)
 
         def guard(input_ids: Tensor, scores: Tensor) -> Tensor:
-            answers = input_ids[:, request.prompt_length :].tolist()
-            rows = [row for row, answer in enumerate(answers) if self.loops(answer, ends_sentence)]
+            rows = [row for row, loops in enumerate(looping(input_ids)) if loops]
             rows = [row for row in rows if scores[row, end] > -math.inf]  # min_new_tokens wins
             if rows:
                 scores = scores.clone()
@@ -56,6 +51,23 @@ class LoopGuard(Method):
             return scores
 
         return guard
+
+    def stopping_criterion(self, request: Request) -> Callable[..., Tensor] | None:
+        """With no end token to force, the guard stops generation instead."""
+        if request.config.eos_token_id is not None:
+            return None
+        looping = self._test(request)
+        return lambda input_ids, *_, **__: torch.tensor(looping(input_ids), device=input_ids.device)
+
+    def _test(self, request: Request) -> Callable[[Tensor], list[bool]]:
+        tokenizer = getattr(request.processor, "tokenizer", None)
+        if tokenizer is None:
+            tokenizer = load("attnreal_triton.hf.anatomy", "models").saved_tokenizer(request.model)
+        ends_sentence = sentence_test(tokenizer)
+        return lambda input_ids: [
+            self.loops(answer, ends_sentence)
+            for answer in input_ids[:, request.prompt_length :].tolist()
+        ]
 
     def loops(self, answer: list[int], ends_sentence: Callable[[int], bool]) -> bool:
         """Whether the answer should end here."""

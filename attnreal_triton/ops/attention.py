@@ -86,6 +86,7 @@ def scaled_dot_product_attention(
         attn_mask, causal = _checked_mask(attn_mask, causal, query, keys)
     if key_lengths is not None:
         key_lengths = checks.indices("key_lengths", key_lengths, (batch,), query)
+        checks.within("key_lengths", key_lengths, keys)
     if sink_logits is not None:
         if sink_logits.shape != (heads,):
             raise ValueError(f"sink_logits must be [{heads}], one per head")

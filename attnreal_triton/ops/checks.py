@@ -44,7 +44,7 @@ def per_sequence(name: str, value: float | Tensor, batch: int, like: Tensor) -> 
             f"{name} has shape {list(value.shape)}; give a float, or one value for each of the "
             f"{batch} sequences"
         )
-    if value.is_cpu and not torch.compiler.is_compiling():
+    if is_readable(value):
         for item in value.reshape(-1).tolist():
             setting(name, item)
     if value.shape != (batch,):
@@ -98,3 +98,12 @@ def indices(name: str, tensor: Tensor, shape: tuple[int, ...], like: Tensor) -> 
     if tensor.shape != shape:
         raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be {list(shape)}")
     return tensor.to(like.device, torch.int32).contiguous()
+
+
+def is_readable(tensor: Tensor) -> bool:
+    return tensor.is_cpu and not torch.compiler.is_compiling()
+
+
+def within(name: str, lengths: Tensor, most: float) -> None:
+    if is_readable(lengths) and not all(0 <= length <= most for length in lengths.tolist()):
+        raise ValueError(f"{name} must be between 0 and {most}, not {lengths.tolist()}")

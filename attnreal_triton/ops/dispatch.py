@@ -20,6 +20,7 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 MAX_KERNEL_DIM = 256
 KERNEL_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
+_modern: dict[int, bool] = {}
 is_autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
 
 
@@ -78,14 +79,27 @@ def _kernel_obstacle(call: Call) -> str | None:
         return f"{call.query.dtype} inputs"
     if call.query.shape[3] > MAX_KERNEL_DIM or call.value.shape[3] > MAX_KERNEL_DIM:
         return f"a head dim above {MAX_KERNEL_DIM}"
+    if call.query.is_cuda and not _is_modern(call.query.get_device()):
+        return "a GPU other than NVIDIA's Ampere or later"
     return None
+
+
+@torch.compiler.assume_constant_result
+def _is_modern(device: int) -> bool:
+    if device not in _modern:
+        _modern[device] = not torch.version.hip and torch.cuda.get_device_capability(device)[0] >= 8
+    return _modern[device]
 
 
 def _is_plain(call: Call) -> bool:
     """Whether torch's SDPA gives this very result, with no mask built for it."""
-    keys, mask = call.key.shape[2], call.mask
+    keys, mask, query = call.key.shape[2], call.mask, call.query
+    if call.reallocates(keys):
+        return False
+    # On a GPU, torch builds the whole matrix for GQA with a mask or in float32.
+    is_grouped = query.is_cuda and query.shape[1] != call.key.shape[1]
     return (
-        not call.reallocates(keys)
+        not (is_grouped and (mask is not None or query.dtype == torch.float32))
         and not call.layout.bounds.has_hidden
         and call.has_plain_scores
         and call.prefix_key is None

@@ -63,7 +63,7 @@ def attention_with_kvcache(
         if isinstance(cache_seqlens, int):
             cache_seqlens = torch.full((batch,), cache_seqlens, dtype=torch.int32, device=q.device)
         lengths = checks.indices("cache_seqlens", cache_seqlens, (batch,), q)
-        _check_range("cache_seqlens", lengths, capacity - (0 if k is None else k.shape[1]))
+        checks.within("cache_seqlens", lengths, capacity - (0 if k is None else k.shape[1]))
     call = Call(
         q.transpose(1, 2), k_cache.transpose(1, 2), v_cache.transpose(1, 2),
         *_method(q, batch, layout, softmax_scale, alpha, threshold),
@@ -118,7 +118,7 @@ def attention_varlen(
         block_table = _checked_table(block_table, batch, k)
         max_seqlen_k = min(max_seqlen_k, k.shape[1] * block_table.shape[1])
         keys = {"block_table": block_table, "key_lengths": key_starts.diff()}
-        _check_range("each length in cu_seqlens_k", keys["key_lengths"], max_seqlen_k)
+        checks.within("each length in cu_seqlens_k", keys["key_lengths"], max_seqlen_k)
     call = Call(
         q[None].transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2),
         *_method(q, batch, layout, softmax_scale, alpha, threshold),
@@ -185,19 +185,10 @@ def _checked_table(table: Tensor, batch: int, pool: Tensor) -> Tensor:
     return checks.indices("block_table", table, (batch, table.shape[-1]), pool)
 
 
-def _is_readable(tensor: Tensor) -> bool:
-    return tensor.is_cpu and not torch.compiler.is_compiling()
-
-
-def _check_range(name: str, lengths: Tensor, most: float) -> None:
-    if _is_readable(lengths) and not all(0 <= length <= most for length in lengths.tolist()):
-        raise ValueError(f"{name} must be between 0 and {most}, not {lengths.tolist()}")
-
-
 def _check_starts(name: str, starts: Tensor, longest: int, total: float) -> None:
-    if _is_readable(starts):
-        _check_range(f"cu_seqlens_{name}", starts, total)
-        _check_range(f"by max_seqlen_{name}, each length", starts.diff(), longest)
+    if checks.is_readable(starts):
+        checks.within(f"cu_seqlens_{name}", starts, total)
+        checks.within(f"by max_seqlen_{name}, each length", starts.diff(), longest)
 
 
 def _append(

@@ -55,7 +55,7 @@ def attend_differentiably(call: Call) -> Tensor:
     call, queries = call.unshared(), call.query.shape[2]
     blocks = [
         checkpoint(eager.attend_rows, call, start, stop, use_reentrant=False)
-        for start, stop in query_blocks(queries)
+        for start, stop in query_blocks(queries) or [(0, 0)]
     ]
     return torch.cat(blocks, 2)
 

@@ -156,6 +156,8 @@ def test_a_cache_with_fixed_addresses(name):
         output = run(model, prompt(name, [ONE, OTHER]), num_beams=3, **{CACHE: cache})
         with pytest.raises(ValueError, match="room for 5 new tokens"):
             run(model, prompt(name, [ONE]), **{CACHE: ar.PromptCache(model.config, 5)})
+        with pytest.raises(ValueError, match="room for"):
+            run(model, {"input_ids": output.sequences.repeat(3, 1), CACHE: cache})
     plain.assert_matches(model, output, [prompt(name, [row]) for row in (ONE, OTHER)], alpha=0.3)
 
 

@@ -120,3 +120,14 @@ def test_through_the_triton_kernel(name, launches):
     assert len(launches) == 9
     assert any(work.args.prefix_key is not None for work in launches)
     plain.assert_matches(model, output, [prompt(name, [row]) for row in rows], alpha=0.3)
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "paligemma2"])
+def test_alpha_one_is_the_stock_model(name):
+    """PaliGemma 2 is left out because stock SDPA cannot soft-cap; Gemma 2 is checked elsewhere."""
+    model, inputs = model_of(name), prompt(name, [row_for(name, ONE)])
+    inputs.pop("token_type_ids", None)
+    stock = model.generate(**inputs, max_new_tokens=4, **SCORED)
+    with ar.apply(model, ar.AttnReal(1.0)):
+        ours = model.generate(**inputs, max_new_tokens=4, **SCORED)
+    torch.testing.assert_close(ours.logits, stock.logits, atol=2e-4, rtol=0)

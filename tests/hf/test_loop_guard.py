@@ -52,7 +52,8 @@ def test_the_default_needs_no_processor_and_ends_a_loop(options):
     assert handle.calls
 
 
-def test_it_needs_an_end_token():
+def test_with_no_end_token_it_stops_generation():
     model = build("llava")
-    with ar.apply(model, ar.LoopGuard()), pytest.raises(ar.UnsupportedError, match="eos_token_id"):
-        model.generate(**prompt("llava", [ONE]), max_new_tokens=2)
+    with ar.apply(model):
+        only_one_token = {"suppress_tokens": list(range(95)), "max_new_tokens": 70}
+        assert model.generate(**prompt("llava", [ONE]), **only_one_token).shape[1] == 23 + 48

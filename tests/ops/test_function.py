@@ -53,7 +53,7 @@ def test_without_a_layout_dropout_and_gradients_are_torchs():
 
 
 def test_auto_hands_plain_prefill_to_torch(launches):
-    q, k, v = inputs(queries=100, keys=100)
+    q, k, v = inputs(queries=100, keys=100, dtype=torch.float16)
     out = attend(q, k, v, is_causal=True, layout=image_layout())
     assert torch.equal(
         out, F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
@@ -166,6 +166,7 @@ BAD_CALLS = [
     ({"attn_mask": torch.ones(7, device=DEVICE)}, "must broadcast"),
     ({"attn_mask": torch.ones(150).long()}, "attn_mask must be bool"),
     ({"attn_mask": causal_lower_right(2, 3)}, "made for 1 queries and 150 keys"),
+    ({"softcap": -1}, "softcap must be 0 or more"),
     ({"key_lengths": torch.ones(2)}, "key_lengths must be an int32"),
     ({"prefix": inputs(batch=3)[1:]}, "prompts that divides 2"),
     ({"sink_logits": torch.ones(3)}, "one per head"),

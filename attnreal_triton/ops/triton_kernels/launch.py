@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
-import numpy
 import torch
 import triton
 from torch import Tensor
@@ -78,6 +77,8 @@ def _interpret(call: Call) -> Tensor:
         raise ValueError(
             "Triton's interpreter multiplies bfloat16 wrongly; use float16, float32 or a GPU"
         )
+    import numpy  # the interpreter needs it; a GPU does not
+
     out, args, _, launches = prepare(call, -1, A100)
     with numpy.errstate(all="ignore"):  # the kernels mean to compute with infinities
         for config, programs in launches:
