@@ -31,6 +31,15 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(scope="session")
+def smolvlm():
+    """The real model's name. With no network, set HF_HUB_OFFLINE=1 or deselect `weights`."""
+    hub, name = pytest.importorskip("huggingface_hub"), "HuggingFaceTB/SmolVLM-256M-Instruct"
+    if hub.constants.HF_HUB_OFFLINE and not hub.try_to_load_from_cache(name, "config.json"):
+        pytest.skip(f"{name} is not downloaded, and the hub is switched off")
+    return name
+
+
 @pytest.fixture
 def poisoned_memory(monkeypatch):
     """Fresh results and workspaces hold NaN, so that a slot never written shows."""

@@ -33,6 +33,8 @@ _PAIRS = {
 }
 # The reference takes WordNet's shortest base form, which for these is not the object's name.
 _WORDNET = {"men": "men", "vases": "vas", "taxis": "taxis", "sports": "sport"}
+# After these, "skiing" is mostly a noun to the reference's tagger, and so is not reduced to "ski".
+_DETERMINERS = {"a", "an", "the", "his", "her", "its", "their"}
 _WORD = re.compile(r"\w+(?:(?:[-/]|'s-|'(?=t\b))\w+)*|[^\w\s]")
 
 
@@ -57,7 +59,8 @@ class Chair:
 
     def objects(self, caption: str) -> list[str]:
         """The class of each mention, in order."""
-        words = [self._base_form(word) for word in _WORD.findall(caption.lower())]
+        tokens = _WORD.findall(caption.lower())
+        words = [self._base_form(*pair) for pair in zip(tokens, ["", *tokens], strict=False)]
         units, at = [], 0
         while at < len(words):
             pair = _PAIRS.get(" ".join(words[at : at + 2]))
@@ -67,10 +70,10 @@ class Chair:
             units = [unit for unit in units if unit != "seat"]
         return [self.classes[unit] for unit in units if unit in self.classes]
 
-    def _base_form(self, word: str) -> str:
+    def _base_form(self, word: str, previous: str) -> str:
         if word in _WORDNET:
             return _WORDNET[word]
-        if word in self._names:
+        if word in self._names or (word.endswith("ing") and previous in _DETERMINERS):
             return word
         return word[:-1] if word.endswith("s") and word[:-1] in self._names else _lemma(word)
 

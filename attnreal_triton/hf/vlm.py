@@ -23,6 +23,7 @@ class Answer(NamedTuple):
 class VLM:
     model: Any
     processor: Any
+    revision: str | None = None  # the hub commit that the model came from
 
     @classmethod
     def load(
@@ -55,13 +56,9 @@ class VLM:
             if not hasattr(processor.image_processor, "do_image_splitting"):
                 raise ValueError(f"the processor of {name} has no tiling to turn off")
             processor.image_processor.do_image_splitting = False
-        return cls(model.to(target).eval(), processor)
-
-    @property
-    def revision(self) -> str | None:
-        """The hub commit that the model came from."""
-        name = self.model.name_or_path
-        return None if Path(name).is_dir() else getattr(self.model.config, "_commit_hash", None)
+        config = Path(transformers.utils.cached_file(name, "config.json", revision=revision))
+        commit = None if Path(name).is_dir() else config.parent.name
+        return cls(model.to(target).eval(), processor, commit)
 
     def inputs(self, pictures: Sequence[Sequence[Any]], questions: Sequence[str]) -> dict[str, Any]:
         """One prompt for each list of pictures and its question."""

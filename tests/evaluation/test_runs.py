@@ -15,6 +15,7 @@ from attnreal_triton.hf.vlm import VLM
 from attnreal_triton.methods import catalogue
 
 from ..hf import families
+from ..hf.test_tensor_parallel import TWO_PROCESSES
 
 
 @pytest.fixture
@@ -76,16 +77,8 @@ def test_killed_mid_write_it_resumes_with_nothing_lost_or_repeated(
 
 def test_two_processes_give_the_same_answers(attnreal, command, tmp_path):
     attnreal(*command, "--out", tmp_path / "one")
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
     printed = subprocess.check_output(
-        [*launcher, "-m", "attnreal_triton", *command, "--out", tmp_path / "two"], text=True
+        [*TWO_PROCESSES, "-m", "attnreal_triton", *command, "--out", tmp_path / "two"], text=True
     )
     assert printed.count("answers.jsonl") == 1
     assert answers(tmp_path / "two") == answers(tmp_path / "one")

@@ -36,16 +36,16 @@ def test_chair_agrees_with_the_reference_scorer(chair, data, name, expected):
         assert summary["looping"] == 59.8
 
 
-@pytest.mark.parametrize("name", ["paint_500_a.json", "paint_500_b.json"])
-def test_chair_agrees_caption_by_caption(chair, data, name):
+def test_chair_agrees_caption_by_caption(chair, data):
+    scored = [one for path in data.glob("chair/scored/*.json") for one in records.read(path)]
     same = 0
-    for record in records.read(data / "chair/scored" / name):
+    for record in scored:
         found, truth = chair.objects(record["caption"]), chair.truth[str(record["image_id"])]
         invented = [name for _, name in record["mscoco_hallucinated_words"]]
         same += set(found) == set(record["mscoco_generated_words"]) and invented == [
             name for name in found if name not in truth
         ]
-    assert same >= 495
+    assert len(scored) == 1000 and same >= 990
 
 
 @pytest.mark.parametrize(

@@ -19,22 +19,16 @@ from .plain import SCORED
 from .test_envision import save_tiny_pipeline
 
 pytestmark = pytest.mark.weights
-NAME = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PHOTO = Path(__file__).parents[2] / "examples/coffee.jpg"
 QUESTION = "Please describe this image in detail."
 
 
 @pytest.fixture(scope="module")
-def vlm():
-    import huggingface_hub
-
+def vlm(smolvlm):
     from attnreal_triton.hf.vlm import VLM
 
-    if huggingface_hub.constants.HF_HUB_OFFLINE and not huggingface_hub.try_to_load_from_cache(
-        NAME, "config.json"
-    ):
-        pytest.skip(f"{NAME} is not downloaded, and the hub is switched off")
-    vlm = VLM.load(NAME, dtype="float32", tiles=False)
+    vlm = VLM.load(smolvlm, dtype="float32", tiles=False)
+    assert len(vlm.revision) == 40
     # Encoding is most of the time, and the same picture comes again and again.
     tower, known = vlm.model.model.vision_model, {}
     encode = tower.forward

@@ -10,6 +10,9 @@ import attnreal_triton as ar
 from .families import ONE, OTHER, build, prompt
 from .plain import SCORED
 
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+TWO_PROCESSES = [*TORCHRUN, "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+
 
 def test_two_processes_generate_what_one_does(tmp_path):
     model, inputs = (
@@ -23,17 +26,9 @@ def test_two_processes_generate_what_one_does(tmp_path):
         expected = model.generate(**inputs, max_new_tokens=8, num_beams=2, **SCORED)
     assert not torch.equal(stock, expected.sequences)
 
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
     on_cpu = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
     subprocess.check_call(
-        [*launcher, "-m", "tests.hf.tensor_parallel", tmp_path], env=on_cpu, timeout=300
+        [*TWO_PROCESSES, "-m", "tests.hf.tensor_parallel", tmp_path], env=on_cpu, timeout=300
     )
     for rank in range(2):
         found = torch.load(tmp_path / f"rank{rank}.pt")
