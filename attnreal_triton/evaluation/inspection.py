@@ -20,6 +20,7 @@ from . import plots
 
 LINE_WIDTH = 128  # characters of the caption
 SMOOTHING = 9  # steps
+SINK_AGES = (5, 30)  # steps after a token
 
 
 def attention(
@@ -61,7 +62,7 @@ def attention(
             panels[name].plot(smooth, color=colour, label=f"{role.name.lower()} tokens")
         panels[name].set(title=title, xlabel="generated token")
     panels["a"].set(ylabel="share of attention", ylim=(0, None))
-    panels["a"].legend(loc="upper left")
+    panels["a"].legend(loc="center right")
     _draw_caption(panels["t"], lines, trace)
     for name in "pt":
         panels[name].axis("off")
@@ -84,18 +85,12 @@ def _wrapped(pieces: list[str]) -> list[list[tuple[int, int, str]]]:
 
 def _draw_caption(axes: Any, lines: list[list[tuple[int, int, str]]], trace: Trace) -> None:
     sinks = trace.sinks[:, :, 0].mean(1)  # [steps, tokens]
-    strength = sinks.sum(0) / torch.arange(
-        sinks.shape[1], 0, -1
-    )  # over the steps that could see it
-    # Every token is a sink while it is among the newest, so the last few say nothing.
-    strength = (
-        (strength / strength[: max(len(strength) - 20, 1)].max().clamp(min=1e-9)).clamp(max=1)
-        if len(strength)
-        else strength
-    )
+    # The newest tokens are nearly always sinks, so each is judged over the same later stretch.
+    strength = sinks.tril(-SINK_AGES[0]).triu(-SINK_AGES[1]).sum(0).tolist()
+    strongest = max([*strength, 1e-9])
     for row, line in enumerate(lines):
         for index, column, piece in line:
-            shade = float(strength[index]) ** 2 * 0.8 if index < len(strength) else 0
+            shade = 0.8 * strength[index] / strongest if index < len(strength) else 0
             axes.fill_between(
                 [column, column + len(piece)],
                 row - 0.42,
@@ -109,7 +104,7 @@ def _draw_caption(axes: Any, lines: list[list[tuple[int, int, str]]], trace: Tra
             )
     axes.set(xlim=(0, LINE_WIDTH), ylim=(len(lines) - 0.5, -0.5))
     axes.set_title(
-        "The mitigated caption. The darker a token, the more often it was a sink.",
+        "The mitigated caption. The darker a token, the more it stayed a sink.",
         loc="left",
         size=10,
     )

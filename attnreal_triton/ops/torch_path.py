@@ -73,7 +73,11 @@ def attend_in_blocks(call: Call) -> Tensor:
     batch, heads, queries, _ = call.query.shape
     kv_heads, widened = call.key.shape[1], None
     group = heads // kv_heads
-    for start, stop in query_blocks(queries):
+    plain = _plain_rows(call)
+    if plain:
+        q, k, v = (part[:, :, :plain] for part in (call.query, call.key, call.value))
+        out[:, :, :plain] = sdpa(q, k, v, is_causal=True, scale=call.scale, enable_gqa=True)
+    for start, stop in query_blocks(queries, plain):
         keys = call.total_keys
         if call.causal:
             keys = min(keys, stop + (keys - queries if call.causal == BOTTOM_RIGHT else 0))
@@ -95,8 +99,16 @@ def attend_in_blocks(call: Call) -> Tensor:
     return out
 
 
-def query_blocks(queries: int) -> list[tuple[int, int]]:
-    return [(start, min(start + QUERY_BLOCK, queries)) for start in range(0, queries, QUERY_BLOCK)]
+def query_blocks(queries: int, first: int = 0) -> list[tuple[int, int]]:
+    return [(at, min(at + QUERY_BLOCK, queries)) for at in range(first, queries, QUERY_BLOCK)]
+
+
+def _plain_rows(call: Call) -> int:
+    """How many leading queries are an ordinary causal prefill."""
+    queries, bounds = call.query.shape[2], call.layout.bounds
+    is_square = call.causal and queries == call.total_keys and call.key_lengths is None
+    is_plain = call.mask is None and not bounds.has_hidden and call.has_plain_scores
+    return min(bounds.first_output, queries) if is_square and is_plain else 0
 
 
 def _attend_plainly(call: Call, start: int, stop: int, keys: int) -> Tensor:
@@ -178,7 +190,7 @@ def _attend_block(call: Call, query: Tensor, sight: Sight) -> Tensor:
 
 
 def _reallocate(call: Call, weights: Tensor, sight: Sight) -> None:
-    first_output, visual_start, visual_end, _ = call.layout.bounds
+    first_output, visual_start, _, _ = call.layout.bounds
     tail = weights.narrow(3, first_output, weights.shape[3] - first_output)
     if isinstance(sight.sink_limit, float):
         recycled = torch.threshold(tail, sight.sink_limit, 0.0)
@@ -191,7 +203,8 @@ def _reallocate(call: Call, weights: Tensor, sight: Sight) -> None:
         share = 1 - call.alpha
     tail.sub_(recycled, alpha=share)
     delta = recycled.sum(-1, keepdim=True)
-    weights[..., visual_start:visual_end].addcmul_(delta, sight.visual_share, value=share)
+    visual = weights.narrow(3, min(visual_start, weights.shape[3]), sight.visual_share.shape[3])
+    visual.addcmul_(delta, sight.visual_share, value=share)
 
 
 def _mix_values(weights: Tensor, prefix: Tensor | None, value: Tensor) -> Tensor:
@@ -205,6 +218,12 @@ def _product(rows: Tensor, stored: Tensor, transposed: bool = False) -> Tensor:
     """`rows @ stored` in float32. The heads and sequences that share `stored` become more rows."""
     batch, heads, queries, inner = rows.shape
     prompts, kv_heads, keys, width = stored.shape
+    span = WIDEN_BUDGET // (2 * width)
+    if stored.dtype != torch.float32 and keys > 2 * span:  # even two heads would leave the cache
+        spans = stored.split(span, 2)
+        if transposed:
+            return torch.cat([_product(rows, part, True) for part in spans], -1)
+        return torch.stack(list(map(_product, rows.split(span, 3), spans))).sum(0)
     copies, group_rows = batch // prompts, heads // kv_heads * queries
     if copies > 1:
         rows = rows.reshape(prompts, copies, kv_heads, group_rows, inner).transpose(1, 2)

@@ -130,3 +130,9 @@ def test_alpha_one_matches_flash_attn(queries, launches):
     theirs = flash_attn.flash_attn_func(*(x.transpose(1, 2) for x in (q, k, v)), causal=True)
     torch.testing.assert_close(out, theirs.transpose(1, 2), atol=2e-3, rtol=2e-3)
     assert launches
+
+
+def test_a_long_cache_in_half_precision():
+    """The PyTorch path widens it to float32 a span of keys at a time."""
+    q, k, v = inputs(1, 2, 1, keys=9000, dim=128, dtype=torch.float16)
+    check(q, k, v, layout=image_layout(), alpha=0, backend="torch")
