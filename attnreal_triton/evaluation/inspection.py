@@ -139,8 +139,17 @@ def enar(vlm: VLM, picture: Any, prompt: str, method: EnAR) -> Any:
         axes.axis("off")
     size = min(20_000 / len(x), 400)
     panels[-2].scatter(
-        x, y, size, choice.attention[0, has_patch], "s", cmap="magma", alpha=0.8, linewidths=0
+        x,
+        y,
+        size,
+        choice.attention[0, has_patch],
+        marker="s",
+        cmap="magma",
+        alpha=0.8,
+        linewidths=0,
     )
     chosen = choice.tokens[0].cpu()[has_patch]
-    panels[-1].scatter(x[chosen], y[chosen], size, "none", "s", edgecolors="red", linewidths=2)
+    panels[-1].scatter(
+        x[chosen], y[chosen], size, "none", marker="s", edgecolors="red", linewidths=2
+    )
     return drawing

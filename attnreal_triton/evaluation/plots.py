@@ -47,15 +47,21 @@ def trade_off(rows: list[dict[str, Any]], best: int | None, most_looping: float)
                 )  # fmt: skip
         looping = [row[kind] for row in rows if row[kind]["looping"] > most_looping]
         axes.scatter(
-            [one["chair_i"] for one in looping], [one["f1"] for one in looping], 70, RED, "x",
+            [one["chair_i"] for one in looping], [one["f1"] for one in looping], 70, RED, marker="x",
             label=f"over {most_looping:g}% of captions loop", zorder=3,
         )  # fmt: skip
-        axes.scatter(*origin, 60, "black", "s", label="no mitigation", zorder=3)
+        axes.scatter(*origin, 60, "black", marker="s", label="no mitigation", zorder=3)
         axes.set(title=title, xlabel="CHAIRi, % (lower is better)")
     if best is not None:
         chosen = rows[best]["guarded"]
         panels[1].scatter(
-            chosen["chair_i"], chosen["f1"], 260, "none", "o", edgecolors="black", label="chosen"
+            chosen["chair_i"],
+            chosen["f1"],
+            260,
+            "none",
+            marker="o",
+            edgecolors="black",
+            label="chosen",
         )
     panels[0].set_ylabel("F1, % (higher is better)")
     drawing.legend(*panels[1].get_legend_handles_labels(), loc="outside right center", fontsize=9)

@@ -84,10 +84,10 @@ def _kernel_obstacle(call: Call) -> str | None:
     return None
 
 
-@torch.compiler.assume_constant_result
 def _is_modern(device: int) -> bool:
     if device not in _modern:
-        _modern[device] = not torch.version.hip and torch.cuda.get_device_capability(device)[0] >= 8
+        major = torch.cuda.get_device_properties(device).major
+        _modern[device] = major >= 8 and not torch.version.hip
     return _modern[device]
 
 

@@ -131,7 +131,7 @@ def test_memory_is_linear_in_the_length(gradients):
 
     def largest(length):
         q, k, v = inputs(1, 2, 1, length, length, 8)
-        call = call_of(q.requires_grad_(gradients), k, v, is_causal=True, layout=image_layout())
+        call = call_of(q.requires_grad_(gradients), k, v, is_causal=True, layout=image_layout(128))
         kept = {}
 
         def keep(tensor):
