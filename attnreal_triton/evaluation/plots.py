@@ -47,9 +47,14 @@ def trade_off(rows: list[dict[str, Any]], best: int | None, most_looping: float)
                 )  # fmt: skip
         looping = [row[kind] for row in rows if row[kind]["looping"] > most_looping]
         axes.scatter(
-            [one["chair_i"] for one in looping], [one["f1"] for one in looping], 70, RED, marker="x",
-            label=f"over {most_looping:g}% of captions loop", zorder=3,
-        )  # fmt: skip
+            [one["chair_i"] for one in looping],
+            [one["f1"] for one in looping],
+            70,
+            RED,
+            marker="x",
+            label=f"over {most_looping:g}% of captions loop",
+            zorder=3,
+        )
         axes.scatter(*origin, 60, "black", marker="s", label="no mitigation", zorder=3)
         axes.set(title=title, xlabel="CHAIRi, % (lower is better)")
     if best is not None:
