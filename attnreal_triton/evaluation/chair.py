@@ -59,7 +59,7 @@ class Chair:
 
     def objects(self, caption: str) -> list[str]:
         """The class of each mention, in order."""
-        tokens = _WORD.findall(caption.lower())
+        tokens = _WORD.findall(caption.lower().replace("\u2019", "'"))
         words = [self._base_form(*pair) for pair in zip(tokens, ["", *tokens], strict=False)]
         units, at = [], 0
         while at < len(words):

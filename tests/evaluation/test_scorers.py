@@ -54,6 +54,7 @@ def test_chair_agrees_caption_by_caption(chair, data):
         ("Two hot dogs and a teddy bear.", ["hot dog", "teddy bear"]),
         ("Home plate is near the train tracks.", []),
         ("A baby elephant, a passenger jet and a bow tie.", ["elephant", "airplane", "tie"]),
+        ("A bird\u2019s-eye view of a bird\u2019s nest.", ["bird"]),
         ("The seat of the toilet.", ["toilet"]),
         ("Two men hold an iPhone; there is no dog.", ["dog"]),
         ("The dog's knives, TVs and wine glasses", ["dog", "knife", "tv", "wine glass"]),

@@ -156,6 +156,15 @@ def test_a_prompt_that_ends_on_the_image_and_one_with_two(name):
     check(name, "mask", [[4, picture(0)], [picture(2), 2, picture(3), 5]])
 
 
+@pytest.mark.parametrize("method", ["mask", "embed", "vcd", "m3id", "ritual"])
+def test_a_text_only_row_has_nothing_to_contrast(method):
+    rows = [ONE, [9]]
+    output = generate("llava", rows, METHODS[method][0](prompt("llava", rows)))
+    tokens, found = list(plain.per_sequence(output))[1]
+    expected = plain.logits(model_of("llava"), prompt("llava", [[9]]), tokens)
+    assert_close(found, METHODS[method][2](expected, expected), atol=1e-3, rtol=0)
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_zero_strength_with_no_cut_off_is_the_baseline(method):
     inputs = prompt("llava", [ONE, OTHER])

@@ -73,7 +73,7 @@ def load_prior(name: str, device: str | None) -> Prior:
     try:
         pipeline = diffusers.StableDiffusionPipeline.from_pretrained(
             name,
-            torch_dtype=torch.float32 if target.type == "cpu" else torch.float16,
+            dtype=torch.float32 if target.type == "cpu" else torch.float16,
             use_safetensors=True,
             safety_checker=None,  # it would blank out the samples that the method measures
             requires_safety_checker=False,

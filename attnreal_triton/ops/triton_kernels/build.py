@@ -57,7 +57,6 @@ def source(args: Arguments, config: Config, aligned: bool) -> ASTSource:
 
 def compile_kernel(args: Arguments, config: Config, aligned: bool, target: Any = None) -> Any:
     """Compile for `target`, by default the current GPU."""
-    options = {"num_warps": config.warps, "num_stages": config.stages}
-    if not torch.version.hip:
-        options["maxnreg"] = 255  # left alone, ptxas spills a little to reach the next occupancy
+    # Without maxnreg, ptxas spills a little to reach the next level of occupancy.
+    options = {"num_warps": config.warps, "num_stages": config.stages, "maxnreg": 255}
     return triton.compile(source(args, config, aligned), target=target, options=options)

@@ -1,6 +1,7 @@
 """Launch settings, from rules alone: nothing is autotuned, so generation never pauses.
 
-The tile sizes are the largest that compile without spills; `python -m bench sweep` times others.
+The tile sizes compile without spills, but have not been timed on a GPU;
+`python -m bench launch-settings` times them against others.
 """
 
 from __future__ import annotations
