@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -6,14 +7,14 @@ import pytest
 from ..hf import families
 
 OBJECTS = ["dog", "cat", "car", "bench", "person"]
-SHARED_DATA = Path(__file__).parents[3] / "shared" / "data"
+DATA = Path(os.environ.get("ATTNREAL_TEST_DATA", Path(__file__).parents[3] / "shared" / "data"))
 
 
 @pytest.fixture(scope="session")
 def data():
-    if not SHARED_DATA.is_dir():
-        pytest.skip(f"the public benchmark files are not at {SHARED_DATA}")
-    return SHARED_DATA
+    if not DATA.is_dir():
+        pytest.skip(f"the public benchmark files are not at {DATA}")
+    return DATA
 
 
 @pytest.fixture(scope="session")
