@@ -26,4 +26,5 @@ found = {
     "kv_heads": cache.layers[0].keys.shape[1],
 }
 torch.save(found, f"{folder}/rank{os.environ['RANK']}.pt")
-torch.distributed.destroy_process_group()
+torch.distributed.barrier()
+os._exit(0)  # in torch 2.11, gloo's threads now and then abort the interpreter's shutdown
