@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+LONGEST_PROMPT = 2**24
 
 
 class Role(IntEnum):
@@ -30,6 +33,21 @@ class Bounds(NamedTuple):
     has_hidden: bool
 
 
+@dataclass(eq=False)
+class Snapshot:
+    """Checked roles that nobody else can edit, with all that is derived from them."""
+
+    roles: Tensor
+    bounds: Bounds
+    moved: dict[torch.device | str, Snapshot] = field(default_factory=dict)
+
+    @staticmethod
+    def of(roles: Tensor) -> Snapshot:
+        bounds = _measure(roles)
+        copy = roles.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
+        return Snapshot(copy, bounds)
+
+
 class TokenLayout:
     """The role of every prompt key. Keys past the end are OUTPUT, so one layout serves every step.
 
@@ -37,39 +55,70 @@ class TokenLayout:
     device once, to check it; using one never does.
     """
 
-    def __init__(self, roles: Tensor, *, _bounds: Bounds | None = None) -> None:
-        if _bounds is None:
-            _bounds = _measure(roles)
-            roles = roles.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
-        self.roles: Tensor = roles
-        self.bounds: Bounds = _bounds
-        self.batch, self.length = roles.shape
-        # Backends keep here what they derive from the roles, so that all layers share the work.
-        self.derived: dict[Any, Any] = {}
+    def __init__(self, roles: Tensor | Snapshot) -> None:
+        self._snapshot = roles if isinstance(roles, Snapshot) else Snapshot.of(roles)
+        self.batch, self.length = self._snapshot.roles.shape
+        self._editable: Tensor | None = None  # made only if somebody asks for `roles`
+        self._checked_version = 0
+
+    @property
+    def roles(self) -> Tensor:
+        """int32 `[batch or 1, prompt length]`. An edit in place holds from the next call on."""
+        if self._editable is None:
+            if torch.compiler.is_compiling():
+                self._editable = self._snapshot.roles.clone()
+            else:
+                with torch.inference_mode(False):  # or edits would not be counted
+                    self._editable = self._snapshot.roles.clone()
+        return self._editable
+
+    def snapshot(self) -> Snapshot:
+        """The roles as they now stand. It is the same object until they are edited."""
+        editable, kept = self._editable, self._snapshot
+        if editable is None:
+            return kept
+        if torch.compiler.is_compiling():
+            return Snapshot.of(editable)
+        if editable.is_cpu:  # NumPy's edits show only in the values
+            is_edited = not torch.equal(editable, kept.roles)
+        else:
+            is_edited = editable._version != self._checked_version
+        if is_edited:
+            self._snapshot, self._checked_version = Snapshot.of(editable), editable._version
+            self.batch, self.length = editable.shape
+        return self._snapshot
+
+    @property
+    def bounds(self) -> Bounds:
+        return self.snapshot().bounds
 
     @classmethod
     def from_spans(
         cls, visual: tuple[int, int] | list[tuple[int, int]], prompt_length: int
     ) -> TokenLayout:
         """A text prompt with one half-open `visual` span, or a list of them."""
-        if not isinstance(prompt_length, int) or prompt_length < 0:
-            raise ValueError(f"prompt_length must be a whole number from 0, not {prompt_length!r}")
-        spans: Any = [visual] if visual and isinstance(visual[0], int) else visual
-        roles = torch.full((1, prompt_length), Role.TEXT)
+        length = _checked_length(as_python(prompt_length))
+        spans = as_python(visual)
+        if not isinstance(spans, list) or (spans and not isinstance(spans[0], list)):
+            spans = [spans]
         for span in spans:
-            if len(span) != 2 or not 0 <= span[0] <= span[1] <= prompt_length:
+            if not isinstance(span, list) or [type(end) for end in span] != [int, int]:
+                raise TypeError(f"a visual span is two whole numbers, (start, end), not {span!r}")
+            if not 0 <= span[0] <= span[1] <= length:
                 raise ValueError(
-                    f"visual span {span} lies outside the prompt: "
-                    f"give (start, end) with 0 <= start <= end <= {prompt_length}"
+                    f"visual span {tuple(span)} lies outside the prompt: "
+                    f"give (start, end) with 0 <= start <= end <= {length}"
                 )
-            roles[:, span[0] : span[1]] = Role.VISUAL
+        roles = torch.full((1, length), Role.TEXT, dtype=torch.int8)
+        for start, end in spans:
+            roles[:, start:end] = Role.VISUAL
         return cls(roles)
 
     @classmethod
     def without_image(cls, like: Tensor) -> TokenLayout:
         """A layout under which attention is plain, on the device of `like`."""
         roles = like.new_full((1, 1), int(Role.TEXT), dtype=torch.int32)
-        return cls(roles, _bounds=Bounds(1, 0, 0, has_hidden=False))
+        return cls(Snapshot(roles, Bounds(1, 0, 0, has_hidden=False)))
 
     def hide(self, tokens: Tensor) -> TokenLayout:
         """A new layout in which `tokens`, bool `[batch or 1, prompt length]`, are HIDDEN."""
@@ -79,43 +128,61 @@ class TokenLayout:
         if tokens.shape[1:] != (self.length,) or len(batches) > 2:
             raise ValueError(
                 f"tokens has shape {list(tokens.shape)}; give [batch or 1, {self.length}] "
-                f"to fit roles of shape {list(self.roles.shape)}"
+                f"to fit roles of shape {[self.batch, self.length]}"
             )
-        return TokenLayout(torch.where(tokens.to(self.roles.device), int(Role.HIDDEN), self.roles))
+        roles = self.snapshot().roles
+        return TokenLayout(torch.where(tokens.to(roles.device), int(Role.HIDDEN), roles))
 
     def to(self, device: torch.device | str) -> TokenLayout:
         """This layout on `device`. The copy is made once."""
-        if self.roles.device == device:
+        own = self.snapshot()
+        if own.roles.device == device:
             return self
         if torch.compiler.is_compiling():
-            return TokenLayout(self.roles.to(device), _bounds=self.bounds)
-        if device not in self.derived:
-            self.derived[device] = TokenLayout(self.roles.to(device), _bounds=self.bounds)
-        moved: TokenLayout = self.derived[device]
-        return moved
+            return TokenLayout(Snapshot(own.roles.to(device), own.bounds))
+        if device not in own.moved:
+            own.moved[device] = Snapshot(own.roles.to(device), own.bounds)
+        return TokenLayout(own.moved[device])
 
     def drop_first(self, count: int) -> TokenLayout:
         """The layout of a cache that has lost its first `count` keys, as a sliding window does."""
         if count == 0:
             return self
-        first, start, end = (max(bound - count, 0) for bound in self.bounds[:3])
-        bounds = Bounds(first, start, end, self.bounds.has_hidden)
-        return TokenLayout(self.roles[:, count:], _bounds=bounds)
+        own = self.snapshot()
+        first, start, end = (max(bound - count, 0) for bound in own.bounds[:3])
+        bounds = Bounds(first, start, end, own.bounds.has_hidden)
+        return TokenLayout(Snapshot(own.roles[:, count:], bounds))
 
     def rows(self, index: Tensor | slice) -> TokenLayout:
         """The layout of the chosen rows of a batch."""
-        return self if self.batch == 1 else TokenLayout(self.roles[index], _bounds=self.bounds)
+        own = self.snapshot()
+        return self if self.batch == 1 else TokenLayout(Snapshot(own.roles[index], own.bounds))
 
     def key_roles(self, keys: int, batch: int = 1) -> Tensor:
         """The roles of the first `keys` keys, in one row or in `batch` rows."""
-        missing = max(keys - self.length, 0)
-        roles = torch.nn.functional.pad(self.roles[:, :keys], (0, missing), value=int(Role.OUTPUT))
+        known, missing = self.snapshot().roles[:, :keys], max(keys - self.length, 0)
+        roles = torch.nn.functional.pad(known, (0, missing), value=int(Role.OUTPUT))
         if 1 < self.batch < batch:
             roles = roles.repeat_interleave(batch // self.batch, 0)
         return roles
 
     def __repr__(self) -> str:
         return f"TokenLayout(batch={self.batch}, length={self.length}, {self.bounds})"
+
+
+def _checked_length(length: Any) -> int:
+    if not isinstance(length, int) or not 0 <= length <= LONGEST_PROMPT:
+        raise ValueError(
+            f"prompt_length must be a whole number from 0 to {LONGEST_PROMPT:,}, not {length!r}"
+        )
+    return length
+
+
+def as_python(value: Any) -> Any:
+    """NumPy's and torch's numbers and arrays as Python's numbers and lists."""
+    if isinstance(value, list | tuple):
+        return [as_python(item) for item in value]
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def _measure(roles: Tensor) -> Bounds:
@@ -125,9 +192,9 @@ def _measure(roles: Tensor) -> Bounds:
         raise TypeError(f"roles must be an integer tensor of Role values, not {roles.dtype}")
     if roles.ndim != 2 or roles.shape[0] == 0:
         raise ValueError(f"roles must be [batch or 1, prompt length], not {list(roles.shape)}")
-    length = roles.shape[1]
     if torch.compiler.is_compiling():  # a graph cannot read values
-        return Bounds(0, 0, length, True)
+        return Bounds(0, 0, roles.shape[1], True)
+    length = _checked_length(roles.shape[1])
     roles = roles.cpu()
     unknown = roles[(roles < Role.HIDDEN) | (roles > Role.OUTPUT)]
     if len(unknown):

@@ -11,6 +11,8 @@ from .layout import Role
 
 # Every backend raises the threshold by this factor, so that rounding cannot make a tie a sink.
 TIE_MARGIN = 1 + 2**-17
+# A float mask at or below this excludes its key, as the usual -1e4, -1e9 and -inf mean to.
+MASK_FLOOR = -8192.0
 
 
 def reallocate(

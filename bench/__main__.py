@@ -18,6 +18,7 @@ from .session import RESULTS, OutOfTime, Session
 SUITES = {
     "tests": ("checks.tests", 28),
     "decode": ("kernel.decode", 12),
+    "untuned": ("kernel.untuned", 0),
     "shared": ("kernel.shared", 3),
     "tiled": ("kernel.tiled", 4),
     "overhead": ("kernel.overhead", 1),

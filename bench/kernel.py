@@ -14,11 +14,12 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 
 import attnreal_triton as ar
+from attnreal_triton.ops import recent
 
 from . import rivals, timing
 from .rivals import Attention
 from .session import Session, dtype_name
-from .shapes import ALPHA, MODELS, Shape
+from .shapes import ALPHA, MODELS, Shape, drawn
 
 CHECKED_ROWS = 32
 LLAVA, QWEN, SMOL = "LLaVA-1.5-7B", "Qwen2-VL-7B", "SmolVLM-256M"
@@ -81,7 +82,10 @@ class Case:
         }
         for replayed in (False, True)[: 1 + (graphs and session.is_gpu)]:
             seconds = 0.001 if session.tiny else 0.03 if session.is_gpu else 0.2
-            times = timing.race(self.steps, len(self.buffers), seconds, replayed)
+            if session.is_gpu:
+                times = timing.race(self.steps, len(self.buffers), seconds, replayed)
+            else:
+                times = timing.race_between_work(self.steps, len(self.buffers), seconds)
             took = times["ours"]["us"]
             session.add(
                 call=call, model=shape.model, dtype=dtype_name(self.dtype), batch=shape.batch,
@@ -114,16 +118,29 @@ def decode(session: Session) -> None:
     shapes += [Shape(QWEN, visual=64_000), Shape(QWEN, outputs=8192), Shape(LLAVA, outputs=8192)]
     if session.is_gpu:
         shapes += [Shape(LLAVA, 8), Shape("InternVL3.5-8B", 8), Shape(LLAVA, visual=64_000)]
+    _decode(session, shapes)
+
+
+def untuned(session: Session) -> None:
+    _decode(session, drawn(seed=2027))
+
+
+def _decode(session: Session, shapes: list[Shape]) -> None:
+    few = (Shape(LLAVA), Shape(QWEN), Shape(LLAVA, 64, outputs=512))  # a GPU's time is short
     for case in _cases(session, shapes):
-        compiled = session.tiny or case.shape in (
-            Shape(LLAVA),
-            Shape(QWEN),
-            Shape(LLAVA, large, outputs=512),
-        )
+        compiled = session.tiny or not session.is_gpu or case.shape in few
+        if not session.is_gpu:  # other programs share the memory, so its speed varies by the minute
+            case.kinds["read"] = "ceiling"
+            case.steps["read"] = functools.partial(case._call, _read, case.buffers)
         case.enter("ours", {"ours": ours(case.layout)}, ALPHA)
         case.enter("plain", rivals.plain(session.is_gpu, causal=False), 1.0)
         case.enter("rival", rivals.attnreal(case.shape, case.buffers[0][1], compiled), ALPHA)
         case.finish("decode")
+
+
+def _read(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """The fastest way that we found to make torch read the bytes."""
+    return key.view(torch.int64).sum() + value.view(torch.int64).sum()
 
 
 def growing(session: Session) -> None:
@@ -185,9 +202,9 @@ def masked(session: Session) -> None:
 
 def shared(session: Session) -> None:
     """Five beams on one prompt, against plain attention on five copies of it."""
-    for case in _cases(
-        session, [Shape(model, 5, outputs=n) for model in (LLAVA, QWEN, SMOL) for n in (64, 128)]
-    ):
+    shapes = [Shape(model, 5, outputs=n) for model in (LLAVA, QWEN, SMOL) for n in (64, 128)]
+    shapes += [replace(shape, batch=5, outputs=90) for shape in drawn(seed=2027)[::4]]
+    for case in _cases(session, shapes):
         split, parts = case.shape.prompt, []
         for pair in case.buffers:
             for tensor in pair:
@@ -208,28 +225,37 @@ def _as_flash(attend: Any, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 
 
 def paged(session: Session) -> None:
-    """Shuffled pages of 16 keys, against our own call on the dense cache."""
+    """Shuffled pages, against our own call on a dense cache with heads first or keys first."""
     large = 64 if session.is_gpu else 8
-    for case in _cases(
-        session, [Shape(LLAVA), Shape(QWEN), Shape(LLAVA, large), Shape(QWEN, large)]
-    ):
-        batch, keys = case.shape.batch, case.shape.keys
-        order = torch.randperm(batch * keys // 16, device=session.device)
-        pools = [
-            tuple(
-                tensor.transpose(1, 2).reshape(len(order), 16, -1, tensor.shape[3])[order]
-                for tensor in pair
-            )
-            for pair in case.buffers
-        ]
-        attend = functools.partial(
-            ar.attention_with_kvcache, layout=case.layout, alpha=ALPHA,
-            cache_seqlens=torch.full((batch,), keys, dtype=torch.int32, device=session.device),
-            block_table=order.argsort().int().view(batch, -1),
-        )  # fmt: skip
-        case.enter("ours", {"ours": functools.partial(_as_flash, attend)}, ALPHA, pools)
-        case.enter("plain", {"dense": ours(case.layout)}, ALPHA)
-        case.finish("paged")
+    shapes = [Shape(model, batch, outputs=144) for batch in (1, large) for model in (LLAVA, QWEN)]
+    shapes += [Shape(model, 3, outputs=656) for model in ("Gemma-3-4B", "SmolVLM-500M")]
+    for case in _cases(session, shapes):
+        for size in (16,) if session.tiny else (16, 256):
+            _enter_paged(case, size)
+            case.finish(f"pages of {size}")
+
+
+def _enter_paged(case: Case, size: int) -> None:
+    batch, keys, device = case.shape.batch, case.shape.keys, case.session.device
+    order = torch.randperm(batch * keys // size, device=device)
+    dense = [[part.transpose(1, 2).contiguous() for part in pair] for pair in case.buffers]
+    pools = [[part.view(-1, size, *part.shape[2:])[order] for part in pair] for pair in dense]
+    attend = functools.partial(
+        ar.attention_with_kvcache, layout=case.layout, alpha=ALPHA,
+        cache_seqlens=torch.full((batch,), keys, dtype=torch.int32, device=device),
+    )  # fmt: skip
+    on_pages = functools.partial(attend, block_table=order.argsort().int().view(batch, -1))
+    case.enter("ours", {"ours": functools.partial(_as_flash, on_pages)}, ALPHA, pools)
+    case.enter("plain", {"keys first": functools.partial(_as_flash, attend)}, ALPHA, dense)
+    case.enter("plain", {"heads first": ours(case.layout)}, ALPHA)
+
+
+def _unplanned(attend: Attention) -> Attention:
+    def first(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        recent.forget()
+        return attend(query, key, value)
+
+    return first
 
 
 def overhead(session: Session) -> None:
@@ -237,6 +263,7 @@ def overhead(session: Session) -> None:
     case = Case(session, Shape(SMOL, visual=2, outputs=2), session.dtypes[0])
     case.buffers = case.buffers[:1]
     case.enter("ours", {"ours": ours(case.layout)}, ALPHA)
+    case.enter("unplanned", {"first of a step": _unplanned(ours(case.layout))}, ALPHA)
     case.enter("plain", {"sdpa": rivals.plain(session.is_gpu, causal=False)["sdpa"]}, 1.0)
     case.finish("host", graphs=False)
     for queries in (1, 0):

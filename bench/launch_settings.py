@@ -10,6 +10,9 @@ from unittest import mock
 
 import torch
 
+from attnreal_triton.ops import recent
+from attnreal_triton.ops.building import BuildError
+
 from . import timing
 from .kernel import LLAVA, QWEN, Case, ours
 from .session import Session
@@ -59,12 +62,13 @@ def sweep(session: Session) -> None:
         for change in itertools.islice(changes, 2 if session.tiny else None):
             is_rule = change in RULES
             patches = change if is_rule else {"configs": functools.partial(altered, change)}
-            launch.plan_for.cache_clear()
+            launch.kernels_for.cache_clear()
+            recent.forget()
             with mock.patch.multiple(settings, **patches):
                 try:
                     route = ours(case.layout, is_causal=not shape.queries, backend="triton")
                     case.enter("ours", {"ours": route}, ALPHA)
-                except launch.triton.OutOfResources:
+                except BuildError:  # too much shared memory
                     continue
                 took = timing.race(case.steps, len(case.buffers), 0.02, graphs=session.is_gpu)[
                     "ours"
@@ -77,4 +81,5 @@ def sweep(session: Session) -> None:
                 change=change,
                 **took,
             )
-    launch.plan_for.cache_clear()
+    launch.kernels_for.cache_clear()
+    recent.forget()

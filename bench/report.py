@@ -11,7 +11,7 @@ from attnreal_triton.evaluation import plots
 
 from .targets import TARGETS, Row, fastest, over, speedup, took
 
-KERNEL_SUITES = ("decode", "growing", "shared", "masked", "tiled", "paged", "overhead")
+KERNEL_SUITES = ("decode", "untuned", "growing", "shared", "masked", "tiled", "paged", "overhead")
 GENERATION_SUITES = ("generate", "long-answers", "enar")
 
 
@@ -147,6 +147,7 @@ def _kernel_lines(rows: list[Row]) -> Iterable[list[Any]]:
         elif "times" in row and row["call"] != "host":
             ours = row["times"]["ours"]
             share = max(row[rate] / ceiling[rate] for rate in ("gb_s", "tflop_s"))
+            share = speedup(row, "read") or share
             against = [fastest(row, kind) for kind in ("plain", "rival")]
             yield [
                 row["call"] + " in a graph" * row["graph"],

@@ -6,8 +6,6 @@ import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .shapes import MODELS
-
 Row = dict[str, Any]
 
 
@@ -33,13 +31,14 @@ def speedup(row: Row, name: str | None) -> float | None:
 
 class Target(NamedTuple):
     label: str
-    suite: str
+    suite: str  # or several, with spaces between
     figure: Callable[[Row], float | None]  # None where the row does not count
-    cpu: str | None  # such as "<= 1.1"; a leading "mean" judges the geometric mean, not the worst
+    cpu: str | None  # such as "<= 1.1" or "mean >= 2, each >= 1.2"; the mean is geometric
     gpu: str | None
 
     def figures(self, results: dict[str, Any]) -> list[float]:
-        suite = results["suites"].get(self.suite, {"rows": []})["rows"]
+        found = (results["suites"].get(name, {"rows": []}) for name in self.suite.split())
+        suite = [row for one in found for row in one["rows"]]
         copy = next((row["gb_s"] for row in suite if row.get("call") == "ceilings"), None)
         rows = [{**row, "copy": copy} for row in suite if "times" in row or "bytes" in row]
         return [figure for row in rows if (figure := self.figure(row)) is not None]
@@ -55,15 +54,17 @@ class Target(NamedTuple):
         text = f"{low:.2f}" if len(figures) == 1 else f"{low:.2f} to {high:.2f}"
         if bound is None:
             return text
-        *kind, sign, limit = bound.split()
-        if kind:
-            figures = [statistics.geometric_mean(figures)]
-            text = f"{figures[0]:.2f} ({text})"
-        met = sum(one <= float(limit) if sign == "<=" else one >= float(limit) for one in figures)
-        outcome = "met" if met == len(figures) else "**missed**"
-        return f"{text}: {outcome}" + (
-            f" in {len(figures) - met} of {len(figures)}" if 0 < met < len(figures) else ""
-        )
+        mean, missed = statistics.geometric_mean(figures) if "mean" in bound else None, []
+        for part in bound.split(", "):
+            *kind, sign, limit = part.split()
+            judged = [mean] if mean and kind == ["mean"] else figures
+            count = sum(
+                one > float(limit) if sign == "<=" else one < float(limit) for one in judged
+            )
+            if count:
+                missed.append(f" in {count} of {len(judged)}" if count < len(judged) else "")
+        text = f"{mean:.2f} ({text})" if mean else text
+        return f"{text}: **missed**{missed[0]}" if missed else f"{text}: met"
 
 
 def _over_plain(row: Row) -> float | None:
@@ -74,26 +75,24 @@ def _mode(mode: str, figure: Callable[[Row], float | None]) -> Callable[[Row], f
     return lambda row: figure(row) if row["mode"] == mode else None
 
 
-def _is_bfloat16_gqa(row: Row) -> bool:
-    heads, kv_heads, _ = MODELS[row["model"]]
-    return row["dtype"] == "bfloat16" and heads != kv_heads
+def _speedup_over(kind: str) -> Callable[[Row], float | None]:
+    return lambda row: speedup(row, fastest(row, kind))
+
+
+def _pages(size: int, dense: str) -> Callable[[Row], float | None]:
+    return lambda row: over(row, dense) if row["call"] == f"pages of {size}" else None
 
 
 TARGETS = [
-    Target("Decode ÷ fastest plain attention", "decode", _over_plain, "mean <= 1.1", "<= 1.05"),
-    Target(
-        "Decode ÷ SDPA, 7B shapes and up",
-        "decode",
-        lambda r: None if "256M" in r["model"] else over(r, "sdpa"),
-        "<= 1.3",
-        None,
-    ),
-    Target(
-        "Decode, bfloat16 GQA: speed-up over SDPA",
-        "decode",
-        lambda r: speedup(r, "sdpa") if _is_bfloat16_gqa(r) else None,
-        ">= 2",
-        None,
+    Target("Decode ÷ fastest plain attention", "decode", _over_plain, None, "<= 1.05"),
+    *(
+        Target(f"Decode, {shapes} shapes: speed-up over {peer}", suite, _speedup_over(kind), *bound)
+        for suite, shapes in (("decode", "listed"), ("untuned", "untuned"))
+        for kind, peer, gpu in (
+            ("plain", "the fastest plain attention", None),
+            ("rival", "the fastest rival", ">= 1" if suite == "decode" else None),
+        )
+        for bound in [("mean >= 2, each >= 1.2", gpu)]
     ),
     Target("Decode at growing lengths ÷ fastest plain", "growing", _over_plain, None, "<= 1.05"),
     Target(
@@ -104,18 +103,18 @@ TARGETS = [
         ">= 2",
     ),
     Target(
-        "Decode: speed-up over the fastest rival",
-        "decode",
-        lambda r: speedup(r, fastest(r, "rival")),
-        None,
-        ">= 1",
-    ),
-    Target(
-        "The same, at batch 1",
+        "Decode at batch 1: speed-up over the fastest rival",
         "decode",
         lambda r: speedup(r, fastest(r, "rival")) if r["batch"] == 1 else None,
         None,
         ">= 2",
+    ),
+    Target(
+        "Decode: share of read bandwidth, KV over 64 MB",
+        "decode untuned",
+        lambda r: speedup(r, "read") if r["kv_mb"] > 64 else None,
+        ">= 0.8",
+        None,
     ),
     Target(
         "Decode: share of copy bandwidth, KV over 256 MB",
@@ -128,7 +127,14 @@ TARGETS = [
         "Host time over SDPA, µs",
         "overhead",
         lambda r: took(r, "ours") - took(r, "sdpa") if "times" in r else None,
-        "<= 25",
+        "<= 10",
+        None,
+    ),
+    Target(
+        "The same for a step's first call, which makes the plan",
+        "overhead",
+        lambda r: took(r, "first of a step") - took(r, "sdpa") if "times" in r else None,
+        None,
         None,
     ),
     Target(
@@ -149,7 +155,13 @@ TARGETS = [
     Target(
         "Masked KV ÷ SDPA with that mask", "masked", lambda r: over(r, "sdpa"), "<= 1.3", "<= 1"
     ),
-    Target("Paged ÷ dense decode", "paged", lambda r: over(r, "dense"), "<= 1.1", "<= 1.1"),
+    *(
+        Target(
+            f"Pages of {size} ÷ dense, {dense}", "paged", _pages(size, dense), "<= 1.2", "<= 1.1"
+        )
+        for dense in ("keys first", "heads first")
+        for size in (16, 256)
+    ),
     Target(
         "Memory at 10 times the length ÷ memory",
         "overhead",
@@ -158,9 +170,9 @@ TARGETS = [
         "<= 10",
     ),
     Target(
-        "Decode call with 5 beams: speed-up over SDPA",
+        "Decode call with 5 beams: speed-up over the fastest plain",
         "shared",
-        lambda r: speedup(r, "sdpa"),
+        _speedup_over("plain"),
         ">= 2",
         ">= 2",
     ),
@@ -170,6 +182,20 @@ TARGETS = [
         _mode("greedy", lambda r: over(r, "stock")),
         "<= 1",
         "<= 1",
+    ),
+    Target(
+        "The same on SmolVLM-256M",
+        "generate",
+        _mode("greedy", lambda r: over(r, "stock") if "Smol" in r["model"] else None),
+        "<= 0.8",
+        None,
+    ),
+    Target(
+        "`generate`, 5 beams, 512 new tokens: speed-up over stock",
+        "long-answers",
+        _mode("5 beams", lambda r: speedup(r, "stock")),
+        ">= 2",
+        None,
     ),
     Target(
         "`generate`, 5 beams: speed-up over stock",

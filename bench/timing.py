@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+ROUNDS = 7
 Step = Callable[[int], Any]  # its argument counts the calls, to rotate the buffers
 
 
@@ -19,20 +20,46 @@ def now() -> float:
     return time.perf_counter()
 
 
+def race_between_work(
+    contenders: dict[str, Step], buffers: int, seconds: float
+) -> dict[str, dict[str, float]]:
+    """As `race`, for a CPU. Before each call a projection runs, untimed, as it would in a model."""
+    weights, states = torch.randn(1024, 1024), torch.randn(1, 1024)
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    calls = itertools.count()  # one count for all, so that no contender finds its buffer cached
+    for step in contenders.values():
+        step(next(calls))
+    for _, (name, step) in itertools.product(range(ROUNDS), contenders.items()):
+        taken, spent = samples[name], 0.0
+        while spent < seconds / ROUNDS and (len(taken) < 3 or sum(taken) < 3 * seconds):
+            index = next(calls) % buffers
+            torch.nn.functional.linear(states, weights)
+            began = time.perf_counter()
+            step(index)
+            taken.append(time.perf_counter() - began)
+            spent += taken[-1] + 1e-4
+    return {name: _summary([one * 1e6 for one in taken]) for name, taken in samples.items()}
+
+
+def _summary(microseconds: list[float]) -> dict[str, float]:
+    low, middle, high = statistics.quantiles(microseconds, method="inclusive")
+    return {"us": round(middle, 2), "spread": round((high - low) / middle, 3)}
+
+
 def race(
     contenders: dict[str, Step], buffers: int, seconds: float, graphs: bool = False
 ) -> dict[str, dict[str, float]]:
     """Microseconds per call: the median, the spread between quartiles, and the host's part."""
-    rounds, batches = 7, {}
+    batches = {}
     for name, step in contenders.items():
         step(0)
         began = now()
         step(1)
-        calls = min(int(seconds / rounds / (now() - began)), 200)
+        calls = min(int(seconds / ROUNDS / (now() - began)), 200)
         calls = max(calls // buffers, 1) * buffers  # whole rotations, so none stays in a cache
         batches[name] = (_batch(step, calls, graphs), calls)
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
-    for _, (name, (batch, calls)) in itertools.product(range(rounds), batches.items()):
+    for _, (name, (batch, calls)) in itertools.product(range(ROUNDS), batches.items()):
         if (
             len(samples[name]) < 3
             or sum(total for total, _ in samples[name]) * calls < 3e6 * seconds
@@ -43,8 +70,7 @@ def race(
             samples[name].append(((now() - began) / calls * 1e6, (queued - began) / calls * 1e6))
     results = {}
     for name, pairs in samples.items():
-        low, middle, high = statistics.quantiles([total for total, _ in pairs], method="inclusive")
-        results[name] = {"us": round(middle, 2), "spread": round((high - low) / middle, 3)}
+        results[name] = _summary([total for total, _ in pairs])
         if torch.cuda.is_available() and not graphs:
             results[name]["host_us"] = round(min(host for _, host in pairs), 2)
     return results

@@ -22,8 +22,14 @@ static int is_aligned(attnreal_tensor tensor) {
          !(tensor.token_stride >> TOKEN_STRIDE_BITS);
 }
 
+/* A program built with an older header has no such field. */
+static int32_t pool_pages(const attnreal_decode_args *a) {
+  return a->size == sizeof *a && a->pages ? a->pages : INT32_MAX;
+}
+
 static attnreal_status check_arguments(const attnreal_decode_args *a) {
-  REQUIRE(a && a->size == sizeof *a, "args->size must be sizeof(attnreal_decode_args)");
+  REQUIRE(a && (a->size == sizeof *a || a->size == offsetof(attnreal_decode_args, pages)),
+          "args->size must be sizeof(attnreal_decode_args)");
   REQUIRE(a->batch > 0 && a->max_keys > 0 && a->max_keys <= 1 << 30,
           "batch and max_keys must be positive, and max_keys at most 2^30");
   REQUIRE(a->kv_heads > 0 && a->heads > 0 && a->heads % a->kv_heads == 0,
@@ -41,8 +47,9 @@ static attnreal_status check_arguments(const attnreal_decode_args *a) {
   REQUIRE(0 <= a->alpha && a->alpha <= 1, "alpha must be between 0 and 1");
   REQUIRE(0 <= a->threshold, "threshold must be 0 or more");
   if (a->block_table) {
-    REQUIRE(a->page_size >= SMALLEST_PAGE && !(a->page_size & (a->page_size - 1)),
-            "page_size must be a power of two from 16");
+    REQUIRE(a->page_size > 0 && !(a->page_size & (a->page_size - 1)),
+            "page_size must be a power of two");
+    REQUIRE(pool_pages(a) > 0, "pages must not be negative");
     REQUIRE((int64_t)a->table_stride * a->page_size >= a->max_keys,
             "table_stride pages must hold max_keys keys");
   }
@@ -111,6 +118,7 @@ attnreal_status attnreal_decode(const attnreal_decode_args *a, void *stream) {
       .keys = keys, .scale = a->scale, .alpha = a->alpha, .threshold = a->threshold,
       .workspace = a->workspace, .own_splits = 1, .own_chunk = keys,
       .key_lengths = a->key_lengths, .block_table = a->block_table, .table_stride = a->table_stride,
+      .pages = pool_pages(a),
       .page_bits = a->block_table ? __builtin_ctz(a->page_size) : 0,
   };
   if (keys <= (p.tiles < p.on.processors ? SINGLE_LAUNCH_KEYS : LONGEST_CHUNK))

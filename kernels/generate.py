@@ -16,7 +16,6 @@ import torch
 from triton.backends.compiler import GPUTarget
 
 from attnreal_triton import TokenLayout
-from attnreal_triton.ops import engines
 from attnreal_triton.ops.call import Call
 from attnreal_triton.ops.triton_kernels import arguments, build, launch, settings
 
@@ -38,7 +37,7 @@ def example(dtype: torch.dtype, dim: int, paged: bool, hardware: launch.Hardware
 
 def parameters(work: launch.Work) -> Iterator[tuple[str, str]]:
     """(C field, C type) of each kernel parameter, in order."""
-    types = build.source(work.args, work.launches[0][0], work.plan.aligned).signature["args"]
+    types = build.source(work.args, work.launches[0][0], work.kernels.aligned).signature["args"]
     for name, kind in types._asdict().items():
         fields = [f"{name}.{part}" for part in VIEW_FIELDS] if isinstance(kind, tuple) else [name]
         for field, part in zip(fields, kind if isinstance(kind, tuple) else [kind], strict=False):
@@ -54,7 +53,6 @@ def header() -> str:
         for module, names in (
             (settings, "PROGRAMS_PER_SM CHUNK_UNIT LONGEST_CHUNK SINGLE_LAUNCH_KEYS VALUE_SLICE"),
             (arguments, "STATISTICS TAIL_UNIT TOKEN_STRIDE_BITS"),
-            (engines, "SMALLEST_PAGE"),
         )
         for name in names.split()
     }
@@ -89,7 +87,7 @@ def kernels(architecture: int) -> str:
     lines, table = ['#include "kernels.h"'], []
     for index, (dtype, dim, paged) in enumerate(VARIANTS):
         work, entries = example(dtype, dim, paged, hardware), []
-        for phase, config in work.plan.configs._asdict().items():
+        for phase, config in work.kernels.configs._asdict().items():
             target = GPUTarget("cuda", architecture, 32)
             compiled, name = (
                 build.compile_kernel(work.args, config, True, target),

@@ -3,6 +3,8 @@ import os
 import pytest
 import torch
 
+from attnreal_triton.ops import recent
+
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is first imported
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -29,6 +31,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+    recent.forget()
 
 
 @pytest.fixture(scope="session")
@@ -43,24 +46,41 @@ def smolvlm():
 @pytest.fixture
 def poisoned_memory(monkeypatch):
     """Fresh results and workspaces hold NaN, so that a slot never written shows."""
-    new_empty = torch.Tensor.new_empty
 
-    def filled(self, *args, **kwargs):
-        tensor = new_empty(self, *args, **kwargs)
-        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+    def poisoned(allocate):
+        def filled(self, *args, **kwargs):
+            tensor = allocate(self, *args, **kwargs)
+            return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
 
-    monkeypatch.setattr(torch.Tensor, "new_empty", filled)
+        return filled
+
+    for name in ("new_empty", "new_empty_strided"):
+        monkeypatch.setattr(torch.Tensor, name, poisoned(getattr(torch.Tensor, name)))
 
 
 @pytest.fixture
 def launches(monkeypatch):
     """The work that was handed to Triton, one entry for each call."""
     launch = pytest.importorskip("attnreal_triton.ops.triton_kernels.launch")
-    prepare, seen = launch.prepare, []
+    work, seen = launch.Plan.work, []
 
-    def recorded(*args):
-        seen.append(prepare(*args))
-        return seen[-1]
+    def recorded(plan, layer, *stream):
+        made = work(plan, layer, *stream)
+        seen.extend([made] if stream else [])  # with none it is only for compiling
+        return made
 
-    monkeypatch.setattr(launch, "prepare", recorded)
+    monkeypatch.setattr(launch.Plan, "work", recorded)
+    return seen
+
+
+@pytest.fixture
+def cpu_runs(monkeypatch):
+    """The plan of each call that the CPU kernel ran."""
+    pytest.importorskip("numba")
+    from attnreal_triton.ops.cpu_kernel import launch
+
+    run, seen = launch.Plan.__call__, []
+    monkeypatch.setattr(
+        launch.Plan, "__call__", lambda plan, layer: seen.append(plan) or run(plan, layer)
+    )
     return seen

@@ -8,7 +8,7 @@ import torch
 
 import attnreal_triton as ar
 from attnreal_triton import reference
-from attnreal_triton.ops import dispatch, eager
+from attnreal_triton.ops import dispatch, eager, recent
 from attnreal_triton.ops.call import per_row
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -37,8 +37,15 @@ def attend(*args, **kwargs):
 
 def call_of(*args, **kwargs):
     """The checked call that the public function would run."""
-    with mock.patch.object(dispatch, "run", lambda call, _: call):
-        return attend(*args, **kwargs)
+    calls = []
+
+    def plan(call, _):
+        calls.append(call)
+        return lambda layer: None
+
+    with mock.patch.object(dispatch, "plan", plan), mock.patch.object(recent, "_latest"):
+        attend(*args, **kwargs)
+    return calls[0]
 
 
 def check(*args, backend, moves=True, **kwargs):
@@ -56,8 +63,9 @@ def assert_right(out, call, moves=True):
         **{name: getattr(call, name).double() for name in ("query", "key", "value")}
     )
     found = eager.weights(exact, 0, call.query.shape[2])
-    unused = ~call.keys_in_use(call.total_keys)[1].mT
-    key, value = (tensor.masked_fill(unused, 0) for tensor in (call.key, call.value))
+    keys = found.before.shape[3]
+    unused = ~call.keys_in_use(keys)[1].mT
+    key, value = (tensor[:, :, :keys].masked_fill(unused, 0) for tensor in (call.key, call.value))
 
     def result(weights, sinks):
         weights = reference.reallocate(

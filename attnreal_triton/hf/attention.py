@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,9 +11,9 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
 from ..layout import TokenLayout
-from ..ops import dispatch
-from ..ops.call import BOTTOM_RIGHT, NOT_CAUSAL, Call
-from .cache import TwoPartLayer
+from ..ops import checks, dispatch, recent
+from ..ops.call import BOTTOM_RIGHT, FEW_QUERIES, NOT_CAUSAL, Call, Layer, Plan
+from .cache import Pair, TwoPartLayer
 from .method import Rule, UnsupportedError
 from .trace import Trace
 
@@ -29,6 +30,33 @@ class Scene(NamedTuple):
     is_second_view: bool = False  # some rows are a second branch
 
 
+class _Settings(NamedTuple):
+    """Layers share a plan if these are equal."""
+
+    end: int  # the position after the last key
+    is_causal: bool
+    scale: float | None
+    softcap: float | None
+    dropout: float
+
+
+class _Tensors(NamedTuple):
+    """And if these are the very same objects."""
+
+    rule: Rule
+    mask: Tensor | None
+    lengths: Tensor | None
+    sink_logits: Tensor | None
+
+
+class _Planned(NamedTuple):
+    run: Plan
+    call: Call  # without the layer's own tensors
+    predicting: int  # how many of the last queries predict output
+    changes: bool
+    tensors: _Tensors  # kept alive, so that their ids stay theirs
+
+
 @dataclass
 class Step:
     """One forward pass of the decoder. It travels to each layer as a keyword argument."""
@@ -39,7 +67,9 @@ class Step:
     trace: Trace | None
     layers_run: list[int] = field(default_factory=list)
     changed: int = 0
-    shared: dict[Any, Any] = field(default_factory=dict)  # worked out by one layer for the rest
+    # Worked out by one layer for the rest.
+    lengths: dict[torch.device, Tensor] = field(default_factory=dict)
+    plans: dict[Any, _Planned] = field(default_factory=dict)
 
 
 def build_mask(
@@ -91,12 +121,10 @@ def attend(
     for name in ("position_bias", "alibi", "head_mask", "indices"):
         if options.get(name) is not None:
             raise UnsupportedError(f"attention with {name} is not supported")
-    index, scene = module.layer_idx, step.scene
+    index, queries = module.layer_idx, query.shape[2]
     step.layers_run.append(index)
-    prefix = _prefix(step.cache, index, key)
-    if dispatch.is_autocasting():
-        query, key, value, *prefix = dispatch.autocast(query, key, value, *prefix)
-    queries, shared_keys = query.shape[2], prefix[0].shape[2] if prefix else 0
+    prefix_key, prefix_value = _prefix(step.cache, index, key)
+    shared_keys = 0 if prefix_key is None else prefix_key.shape[2]
 
     # Key 0 is not position 0 in a sliding window, and a static cache ends in unused slots.
     keys, lengths = shared_keys + key.shape[2], None
@@ -105,66 +133,85 @@ def attend(
         if _may_wait_for(end, queries):
             end = int(end)
         else:
-            if end.device not in step.shared:
-                step.shared[end.device] = end.to(torch.int32).expand(len(query)).contiguous()
-            lengths, end = step.shared[end.device], keys
+            if end.device not in step.lengths:
+                step.lengths[end.device] = end.to(torch.int32).expand(len(query)).contiguous()
+            lengths, end = step.lengths[end.device], keys
     if end < keys:
         if end < queries:
             raise UnsupportedError("layers that read another layer's cache are not supported")
-        key, value, keys = key[:, :, : end - shared_keys], value[:, :, : end - shared_keys], end
-    layout = scene.layout.to(query.device)
-    if end > keys:
-        window = (query.device, end - keys)
-        if window not in step.shared:
-            step.shared[window] = layout.drop_first(end - keys)
-        layout = step.shared[window]
+        key, value = key[:, :, : end - shared_keys], value[:, :, : end - shared_keys]
+
+    layer = checks.autocast((query, key, value, prefix_key, prefix_value))
+    rule, is_causal = step.scene.rules[index], getattr(module, "is_causal", True)
+    settings = _Settings(end, is_causal, scaling, softcap, dropout)
+    tensors = _Tensors(rule, attention_mask, lengths, s_aux)
+    if torch.compiler.is_compiling():
+        planned = _plan(step, layer, settings, tensors)
+    else:
+        kind = (recent.describe(layer), settings, *map(id, tensors))
+        planned = step.plans.get(kind) or _plan(step, layer, settings, tensors)
+        if queries <= FEW_QUERIES:  # a prefill's plan may hold a large mask for each layer
+            step.plans[kind] = planned
+    out = planned.run(layer)
+    step.changed += planned.changes
+    if step.trace is not None and planned.predicting > 0:
+        call = planned.call.with_layer(layer).last_queries(planned.predicting)
+        step.trace.record(index, end, call, step.scene.layout)
+    return out.transpose(1, 2).contiguous(), None
+
+
+def _plan(step: Step, layer: Layer, settings: _Settings, tensors: _Tensors) -> _Planned:
+    query, key, value, prefix_key, prefix_value = layer
+    scene, end, queries = step.scene, settings.end, query.shape[2]
+    keys = key.shape[2] + (0 if prefix_key is None else prefix_key.shape[2])
+    layout = scene.layout.to(query.device).drop_first(end - keys)
 
     # A full mask may let tokens look ahead, as the images of Gemma 3 do: add no causality to it.
-    looks_ahead = queries == end and not getattr(module, "is_causal", True)
-    mask, causal = attention_mask, NOT_CAUSAL if queries == 1 or looks_ahead else BOTTOM_RIGHT
+    looks_ahead = queries == end and not settings.is_causal
+    mask, causal = tensors.mask, NOT_CAUSAL if looks_ahead else BOTTOM_RIGHT
     if mask is not None and mask.dtype != PADDING_ONLY:
         mask, causal = mask[..., :keys], NOT_CAUSAL
     elif mask is not None:
         mask = None if scene.knows_padding else mask[..., :keys].bool()
 
-    alpha, threshold, boost = scene.rules[index]
+    alpha, threshold, boost = tensors.rule
     call = Call(
-        query, key, value, layout, float(scaling or query.shape[3] ** -0.5),
+        query, key, value, layout, float(settings.scale or query.shape[3] ** -0.5),
         alpha.to(query.device) if isinstance(alpha, Tensor) else alpha,
         threshold.to(query.device) if isinstance(threshold, Tensor) else threshold,
-        causal, mask, prefix[0] if prefix else None, prefix[1] if prefix else None, lengths,
-        softcap or 0.0, 0.0, None if s_aux is None else s_aux.float(), dropout,
+        causal, mask, prefix_key, prefix_value, tensors.lengths, checks.softcap(settings.softcap),
+        0.0, None if tensors.sink_logits is None else tensors.sink_logits.float().contiguous(),
+        settings.dropout,
     )  # fmt: skip
     # The last prompt token and all after it predict output: those are the rows that PAI boosts.
     predicting = min(end - max(scene.layout.bounds.first_output - 1, 0), queries)
     boosts = boost != 0 and predicting > 0 and layout.bounds.visual_end > 0
     boosted = call._replace(visual_boost=boost) if boosts else call
-    out = _run(boosted if predicting == queries else call, step.backend)
+    whole = boosted if predicting == queries else call
+    run = dispatch.plan(whole, step.backend, matches_sdpa=False)
     if boosts and predicting < queries:
-        rest = _run(boosted.last_queries(predicting), step.backend)
-        out = torch.cat([out[:, :, :-predicting], rest], 2)
-    step.changed += boosts or scene.is_second_view or call.reallocates(keys)
-    if step.trace is not None and predicting > 0:
-        step.trace.record(index, end, boosted.last_queries(predicting), scene.layout)
-    return out.transpose(1, 2).contiguous(), None
+        last = dispatch.plan(boosted.last_queries(predicting), step.backend)
+        run = functools.partial(_with_last_rows, run, last, predicting)
+    changes = boosts or scene.is_second_view or call.reallocates(keys)
+    return _Planned(run, boosted.without_layer(), predicting, changes, tensors)
 
 
-def _run(call: Call, backend: str) -> Tensor:
-    if backend == "auto" and call.query.is_cpu and call.query.shape[2] == 1:
-        backend = "torch"  # beats SDPA on a CPU even where the layer is plain
-    return dispatch.run(call, backend)
+def _with_last_rows(whole: Plan, last: Plan, count: int, layer: Layer) -> Tensor:
+    query, key, value, prefix_key, prefix_value = layer
+    rows = last((query[:, :, -count:], key, value, prefix_key, prefix_value))
+    return torch.cat([whole(layer)[:, :, :-count], rows], 2)
 
 
-def _prefix(cache: Any, index: int, key: Tensor) -> list[Tensor]:
+def _prefix(cache: Any, index: int, key: Tensor) -> Pair | tuple[None, None]:
     if not getattr(cache, "is_driven", False) or index >= len(cache.layers):
-        return []
+        return None, None
     layer = cache.layers[index]
     if not isinstance(layer, TwoPartLayer):
-        return []
+        return None, None
     if not layer.is_read_directly and not torch.compiler.is_compiling():
         own = layer.tail()[0]
         layer.is_read_directly = key.shape == own.shape and key.data_ptr() == own.data_ptr()
-    return list(layer.prefix or ())
+    return layer.prefix or (None, None)
 
 
 def _may_wait_for(length: Tensor, queries: int) -> bool:

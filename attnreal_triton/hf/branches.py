@@ -40,7 +40,9 @@ class OtherPrompt(Branch):
             keys, values = (pad(part, (0, 0, missing, 0)) for part in other.tail())
             layer.hold(None, _side_by_side(layer.tail(), (keys, values)))
             other.reset()
-        layout = TokenLayout(pad(self.prompt.layout.roles, (missing, 0), value=Role.HIDDEN))
+        layout = TokenLayout(
+            pad(self.prompt.layout.snapshot().roles, (missing, 0), value=Role.HIDDEN)
+        )
         return logits, Prompt(self.prompt.arguments, layout)
 
 
@@ -50,7 +52,7 @@ class WithoutImage(Branch):
 
     def prefill(self, main: Prompt, cache: PromptCache, run: Prefill) -> tuple[Tensor, Prompt]:
         embeds = main.arguments["inputs_embeds"]
-        roles = main.layout.roles.expand(len(embeds), -1).to(embeds.device)
+        roles = main.layout.snapshot().roles.expand(len(embeds), -1).to(embeds.device)
         kept = (roles == Role.TEXT) | (roles == Role.OUTPUT)
         if not kept.any(1).all():
             raise UnsupportedError("a text-only branch needs some text in each prompt")
@@ -92,7 +94,7 @@ class HiddenTokens(Branch):
     def prefill(self, main: Prompt, cache: PromptCache, run: Prefill) -> tuple[Tensor, Prompt]:
         if not all(layer.is_read_directly for layer in cache.layers):
             raise UnsupportedError("this model transforms its cached keys; use padding='embed'")
-        roles, length = main.layout.roles.cpu(), main.layout.length
+        roles, length = main.layout.snapshot().roles.cpu(), main.layout.length
         index = torch.arange(length)
         is_visual = roles == Role.VISUAL
         cuts = torch.where(is_visual.any(1), (index * is_visual).amax(1) + 1, length).clamp(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,26 @@ from ..ops.call import join
 
 BLOCK = 32  # tails grow by an eighth, rounded up to this many keys
 Pair = tuple[Tensor, Tensor]  # keys and values
+
+
+class _Move(NamedTuple):
+    writers: Tensor
+    rows: Tensor
+    sources: Tensor
+    slots: slice
+
+
+def _move(writers: Tensor | None, length: int, beam_idx: Tensor) -> _Move:
+    """Beams mostly agree up to their last few tokens, and what they agree on need not be copied."""
+    before = torch.arange(len(beam_idx))[:, None].repeat(1, length)
+    if writers is not None:
+        before[:, : writers.shape[1]] = writers
+    after = before[beam_idx]
+    differs = after != before
+    rows, slots = (differs.any(axis).nonzero()[:, 0] for axis in (1, 0))
+    return _Move(
+        after, rows, beam_idx[rows], slice(int(slots[0]) if len(slots) else length, length)
+    )
 
 
 class TwoPartLayer(CacheLayerMixin):
@@ -27,6 +47,7 @@ class TwoPartLayer(CacheLayerMixin):
         self.buffers: list[Tensor] = []
         self.length = 0  # of the tail
         self.fixed_length: Tensor | None = None  # replaces `length` once the addresses are fixed
+        self.writers: Tensor | None = None  # the row that first wrote each slot, as beams move
         # Some models transform cached keys before attention, which a prefix would escape.
         self.is_read_directly = False
 
@@ -89,7 +110,7 @@ class TwoPartLayer(CacheLayerMixin):
     def hold(self, prefix: Pair | None, tail: Pair) -> None:
         self.prefix = prefix and (prefix[0].contiguous(), prefix[1].contiguous())
         self.buffers = [part.clone(memory_format=torch.contiguous_format) for part in tail]
-        self.length = tail[0].shape[2]
+        self.length, self.writers = tail[0].shape[2], None
 
     def _reallocate(self, capacity: int) -> None:
         for index, old in enumerate(self.tail()):
@@ -121,15 +142,26 @@ class TwoPartLayer(CacheLayerMixin):
     def get_max_length(self) -> int:
         return -1 if self.fixed_length is None else self.get_mask_sizes(0)[0]
 
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        """Beams stay on their prompt, so only the tails move."""
-        if self.buffers:
+    def reorder_cache(self, beam_idx: Tensor, moves: dict[Any, _Move] | None = None) -> None:
+        """Beams stay on their prompt, so only tails move. Layers share their work in `moves`."""
+        if not self.buffers:
+            return
+        if not self.buffers[0].is_cpu:  # finding what differs would wait for the device
             for part in self.tail():
                 part.copy_(part.index_select(0, beam_idx.to(part.device)))
+            return
+        moves, tail = {} if moves is None else moves, self.tail()
+        state = (self.writers, self.length if self.fixed_length is None else int(self.fixed_length))
+        if state not in moves:
+            moves[state] = _move(*state, beam_idx.cpu())
+        self.writers, rows, sources, slots = moves[state]
+        for part in tail:
+            part[:, :, slots].index_copy_(0, rows, part[:, :, slots].index_select(0, sources))
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if not self.buffers or repeats == 1:
             return
+        self.writers = None
         keys, values = self.tail()
         if self.prefix is None and self.is_read_directly:
             self.prefix, self.length = (keys.contiguous(), values.contiguous()), 0
@@ -141,9 +173,10 @@ class TwoPartLayer(CacheLayerMixin):
             copies = len(self.buffers[0]) // len(self.prefix[0])
             rows = torch.arange(len(self.buffers[0]), device=self.prefix[0].device)[indices]
             self.prefix = (self.prefix[0][rows // copies], self.prefix[1][rows // copies])
-        self.buffers = [part[indices] for part in self.buffers]
+        self.buffers, self.writers = [part[indices] for part in self.buffers], None
 
     def crop(self, tokens_to_remove: int) -> None:
+        self.writers = None
         if tokens_to_remove > 0:  # the older meaning: the length to keep
             tokens_to_remove = min(tokens_to_remove - int(self.get_seq_length()), 0)
         if self.fixed_length is not None:
@@ -237,7 +270,12 @@ class PromptCache(Cache):
         if self.branch_rows is not None:  # a beam takes both its branches along
             rows = self.branch_rows.to(beam_idx.device)
             beam_idx = rows.new_empty(rows.numel()).index_put_((rows,), rows[:, beam_idx])
-        super().reorder_cache(beam_idx)
+        moves: dict[Any, _Move] = {}
+        for layer in self.layers:
+            if isinstance(layer, TwoPartLayer):
+                layer.reorder_cache(beam_idx, moves)
+            else:
+                layer.reorder_cache(beam_idx)
 
     def __iter__(self) -> Any:
         return DynamicCache.__iter__(self)

@@ -31,7 +31,10 @@ class Contrast:
         shift = torch.stack([torch.zeros_like(shift), shift], -1).flatten(-2)
         self.shift = shift.repeat_interleave(copies, -1)[..., None] if shift.any() else None
         self.is_decoding = True
-        both = [part.layout.roles.to(embeds.device).expand(prompts, -1) for part in (main, second)]
+        both = [
+            part.layout.snapshot().roles.to(embeds.device).expand(prompts, -1)
+            for part in (main, second)
+        ]
         return TokenLayout(torch.stack(both, 1).flatten(0, 1))
 
     def doubled(self, arguments: dict[str, Any], past: int) -> dict[str, Any]:

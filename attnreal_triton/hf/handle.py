@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from ..layout import TokenLayout
-from ..ops import checks
+from ..ops import backends, checks
 from . import anatomy, refusals
 from .anatomy import CACHE
 from .attention import NAME, Scene, Step
@@ -61,7 +61,7 @@ class Handle:
         backend: str = "auto",
         variants: int = 1,
     ) -> None:
-        checks.backend(backend)
+        backends.check_name(backend)
         self.parts = model, generator, decoder = anatomy.dissect(model)
         if decoder.config._attn_implementation == NAME or "attnreal" in vars(model):
             raise ValueError(

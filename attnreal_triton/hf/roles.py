@@ -29,7 +29,7 @@ def of_prompt(
     if explicit is not None:
         if explicit.batch not in (1, batch) or explicit.length > length:
             raise ValueError(
-                f"layout has shape {list(explicit.roles.shape)}, but the prompt is "
+                f"layout has shape {[explicit.batch, explicit.length]}, but the prompt is "
                 f"[{batch}, {length}]; give one row or one per prompt, no longer than the prompt"
             )
         roles = explicit.key_roles(length).to(input_ids.device)

@@ -70,7 +70,9 @@ class Run:
         cache = self._own_cache(model_kwargs.get(CACHE))
         if cache is None:
             if self.copies > 1:
-                has_image = (self.layout.roles == Role.VISUAL).any(1).expand(self.prompts)
+                has_image = (
+                    (self.layout.snapshot().roles == Role.VISUAL).any(1).expand(self.prompts)
+                )
                 refusals.check_repeated_images(
                     self.parts.generator, self.model_kwargs, int(has_image.sum())
                 )
@@ -190,7 +192,12 @@ def rules_for_rows(rules: list[Rule], index: Tensor, count: int, device: Any) ->
             )
         return setting[index].to(device)
 
-    return [
-        Rule(pick("alpha", rule.alpha), pick("threshold", rule.threshold), rule.visual_boost)
-        for rule in rules
+    # Layers with the same settings get one object, by which they know that they can share a plan.
+    picked: dict[tuple[Any, ...], Rule] = {}
+    kinds = [
+        tuple(id(part) if isinstance(part, Tensor) else part for part in rule) for rule in rules
     ]
+    for kind, (alpha, threshold, boost) in zip(kinds, rules, strict=True):
+        if kind not in picked:
+            picked[kind] = Rule(pick("alpha", alpha), pick("threshold", threshold), boost)
+    return [picked[kind] for kind in kinds]

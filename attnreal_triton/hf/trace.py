@@ -9,8 +9,7 @@ from torch import Tensor
 
 from ..layout import Role, TokenLayout
 from ..ops import eager
-from ..ops.call import Call
-from ..ops.torch_path import query_blocks
+from ..ops.call import Call, query_blocks
 
 
 class _Entry(NamedTuple):
@@ -79,7 +78,8 @@ class Trace:
             is_role = torch.nn.functional.one_hot(found.roles[:, 0].long(), len(Role))[:, 0].float()
             before, after = (part.mean(1).float() @ is_role for part in found[:2])
             moved = (found.before - found.after).clamp(min=0).sum(-1).mean(1).float()
-            sinks = torch.nn.functional.pad(found.sinks.float().mean(1), (lost, 0))
+            beyond = call.total_keys - found.sinks.shape[3]
+            sinks = torch.nn.functional.pad(found.sinks.float().mean(1), (lost, beyond))
             parts = [
                 part[self.rows].cpu()
                 for part in (before, after, moved, sinks[..., first_output:end])

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from ..ops.torch_path import query_blocks
+from ..ops.call import query_blocks
 from .method import UnsupportedError
 
 _TAP = "attnreal_tap"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -70,14 +71,15 @@ class _Sweep(Method):
     settings: Sequence[AttnReal]
 
     def rules(self, rules: list[Rule]) -> list[Rule]:
-        def stacked(values: list[Any]) -> Any:
+        @functools.cache  # layers with one tensor share a plan
+        def stacked(values: tuple[Any, ...]) -> Any:
             return values[0] if len(set(values)) == 1 else torch.tensor(values)
 
         by_layer = zip(*(setting.rules(rules) for setting in self.settings), strict=True)
         return [
             rule._replace(
-                alpha=stacked([one.alpha for one in variants]),
-                threshold=stacked([one.threshold for one in variants]),
+                alpha=stacked(tuple(one.alpha for one in variants)),
+                threshold=stacked(tuple(one.threshold for one in variants)),
             )
             for rule, variants in zip(rules, by_layer, strict=True)
         ]

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..layout import TokenLayout
-from . import checks, dispatch
-from .call import BOTTOM_RIGHT, NOT_CAUSAL, TOP_LEFT, Call
+from ..reference import MASK_FLOOR
+from . import checks, dispatch, recent
+from .call import BOTTOM_RIGHT, NOT_CAUSAL, TOP_LEFT, Call, Layer, Plan
 
 
 def scaled_dot_product_attention(
@@ -44,79 +45,108 @@ def scaled_dot_product_attention(
         alpha=0.5 0.20   0.20   0.20    -     0.30   0.10
 
     Args:
+        attn_mask: With a layout, a float at or below -8192 excludes its key, as False does.
         layout: The role of each key.
         alpha, threshold: A float, or a tensor with one value per sequence.
-        backend: "auto" chooses; "triton", "torch" and "reference" run or raise.
+        backend: "auto" chooses; "triton", "cpu", "torch" and "reference" run or raise.
         prefix: Keys and values `[prompts, kv heads, length, dim]` that stand before `key` and
             `value`. Each prompt serves `batch / prompts` neighbouring sequences and is read once
             for all of them. Masks, roles and lengths count from the start of the prefix.
         key_lengths: How many keys each sequence has, read on the device. Later slots may hold
             anything. `causal_lower_right` aligns with these lengths.
-        softcap: If not 0, scores become `softcap * tanh(score / softcap)`.
+        softcap: Unless 0 or infinite, scores become `softcap * tanh(score / softcap)`.
         sink_logits: One logit per head that joins the softmax and has no value.
         visual_boost: Visual scores become `score + visual_boost * abs(score)`, as in PAI.
     """
-    checks.backend(backend)
     if layout is None:
-        if backend == "auto" and prefix is None and key_lengths is None and sink_logits is None:
-            checks.inert(alpha, threshold, visual_boost)
-            if not softcap:
-                return torch.nn.functional.scaled_dot_product_attention(
-                    query, key, value, attn_mask, dropout_p, is_causal,
-                    scale=scale, enable_gqa=enable_gqa,
-                )  # fmt: skip
-        return _without_layout(
-            query, key, value, attn_mask, dropout_p, is_causal,
-            scale=scale, enable_gqa=enable_gqa, alpha=alpha, threshold=threshold, backend=backend,
-            prefix=prefix, key_lengths=key_lengths, softcap=softcap, sink_logits=sink_logits,
-            visual_boost=visual_boost,
-        )  # fmt: skip
+        checks.inert(alpha, threshold, visual_boost)
+        has_extras = prefix is not None or key_lengths is not None or sink_logits is not None
+        if backend == "auto" and not has_extras and not checks.softcap(softcap):
+            return torch.nn.functional.scaled_dot_product_attention(
+                query, key, value, attn_mask, dropout_p, is_causal,
+                scale=scale, enable_gqa=enable_gqa,
+            )  # fmt: skip
+        shape, (query, key, value, attn_mask) = _folded(query, key, value, attn_mask)
+    prefix_key, prefix_value = (None, None) if prefix is None else prefix
+    layer = (query, key, value, prefix_key, prefix_value)
+    settings = (
+        attn_mask, dropout_p, is_causal, scale, enable_gqa, layout, alpha, threshold, backend,
+        key_lengths, softcap, sink_logits, visual_boost,
+    )  # fmt: skip
+    out = recent.plan(_planned, layer, settings)(layer)
+    return out if layout is not None else out.reshape((*shape.outer, *out.shape[1:])[-shape.rank :])
 
-    if dispatch.is_autocasting():
-        query, key, value = dispatch.autocast(query, key, value)
-    checks.alike(query, key, value)
-    query, key, value = _broadcast(query, key, value, enable_gqa)
-    batch, heads, queries, dim = query.shape
-    keys, prompts, prefix_key, prefix_value = key.shape[2], 1, None, None
-    if prefix is not None:
-        prefix_key, prefix_value = _checked_prefix(prefix, key, value)
+
+def _planned(
+    given: Layer,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    layout: TokenLayout | None,
+    alpha: float | Tensor,
+    threshold: float | Tensor,
+    backend: str,
+    key_lengths: Tensor | None,
+    softcap: float,
+    sink_logits: Tensor | None,
+    visual_boost: float,
+) -> tuple[Call, Plan]:
+    layer = _checked_layer(given, enable_gqa)
+    query, key, value, prefix_key, prefix_value = layer
+    batch, heads, _, dim = query.shape
+    keys, prompts = key.shape[2], 1
+    if prefix_key is not None:
         prompts, keys = prefix_key.shape[0], keys + prefix_key.shape[2]
-    causal = TOP_LEFT if is_causal else NOT_CAUSAL
+    causal, mask_floor = TOP_LEFT if is_causal else NOT_CAUSAL, MASK_FLOOR
     if attn_mask is not None:
         attn_mask, causal = _checked_mask(attn_mask, causal, query, keys)
+    if layout is None:
+        layout = TokenLayout.without_image(query)
+        if attn_mask is not None and attn_mask.is_floating_point():  # to torch, -1e4 is a bias
+            mask_floor = torch.finfo(attn_mask.dtype).min
     if key_lengths is not None:
         key_lengths = checks.indices("key_lengths", key_lengths, (batch,), query)
         checks.within("key_lengths", key_lengths, keys)
     if sink_logits is not None:
-        if sink_logits.shape != (heads,):
-            raise ValueError(f"sink_logits must be [{heads}], one per head")
-        sink_logits = sink_logits.to(query.device, torch.promote_types(query.dtype, torch.float32))
+        if not isinstance(sink_logits, Tensor) or sink_logits.shape != (heads,):
+            raise ValueError(f"sink_logits must be a tensor of shape [{heads}], one per head")
+        dtype = torch.promote_types(query.dtype, torch.float32)
+        sink_logits = sink_logits.to(query.device, dtype).contiguous()
     call = Call(
-        query,
-        key,
-        value,
-        checks.layout_for(layout, batch, query, prompts),
+        query, key, value, checks.layout_for(layout, batch, query, prompts),
         1 / math.sqrt(dim) if scale is None else float(scale),
         checks.per_sequence("alpha", alpha, batch, query),
         checks.per_sequence("threshold", threshold, batch, query),
-        NOT_CAUSAL if causal == BOTTOM_RIGHT and queries == 1 else causal,
-        attn_mask,
-        prefix_key,
-        prefix_value,
-        key_lengths,
-        checks.number("softcap", softcap) if softcap else 0.0,
-        checks.number("visual_boost", visual_boost) if visual_boost else 0.0,
-        sink_logits,
-        checks.number("dropout_p", dropout_p, 1, "between 0 and 1") if dropout_p else 0.0,
-    )
-    return dispatch.run(call, backend)
+        causal, attn_mask, prefix_key, prefix_value, key_lengths, checks.softcap(softcap),
+        checks.number("visual_boost", visual_boost, 1e6, "between 0 and 1e6"), sink_logits,
+        checks.number("dropout_p", dropout_p, 1, "between 0 and 1"), mask_floor=mask_floor,
+    )  # fmt: skip
+    plan = dispatch.plan(call, backend)
+    if all(one is other for one, other in zip(layer, given, strict=True)):
+        return call, plan
+    return call, lambda later: plan(_checked_layer(later, enable_gqa))
 
 
-def _without_layout(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None, *args: Any, **kwargs: Any
-) -> Tensor:
-    """Plain attention on a backend of ours, for any number of batch dimensions."""
-    checks.inert(kwargs["alpha"], kwargs["threshold"], kwargs["visual_boost"])
+def _checked_layer(layer: Layer, enable_gqa: bool) -> Layer:
+    query, key, value, prefix_key, prefix_value = checks.autocast(layer)
+    checks.alike(query, key, value)
+    query, key, value = _broadcast(query, key, value, enable_gqa)
+    if prefix_key is not None or prefix_value is not None:
+        _check_prefix(prefix_key, prefix_value, key, value)
+    return query, key, value, prefix_key, prefix_value
+
+
+class _Unfolded(NamedTuple):
+    outer: torch.Size
+    rank: int
+
+
+def _folded(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+) -> tuple[_Unfolded, tuple[Tensor, Tensor, Tensor, Tensor | None]]:
+    """Any number of batch dimensions as one, which is what our backends take."""
     rank = max(query.ndim, key.ndim, value.ndim)
     outer = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
 
@@ -124,13 +154,9 @@ def _without_layout(
         inner = (1, *tensor.shape)[-3:]
         return tensor.expand(*outer, *inner).reshape(math.prod(outer), *inner)
 
-    if rank > 4 and attn_mask is not None and attn_mask.ndim > 3:
-        attn_mask = folded(attn_mask)
-    no_image = TokenLayout.without_image(query)
-    out = scaled_dot_product_attention(
-        folded(query), folded(key), folded(value), attn_mask, *args, layout=no_image, **kwargs
-    )
-    return out.reshape((*outer, *out.shape[1:])[-rank:])
+    if rank > 4 and mask is not None and mask.ndim > 3:
+        mask = folded(mask)
+    return _Unfolded(outer, rank), (folded(query), folded(key), folded(value), mask)
 
 
 def _broadcast(
@@ -171,10 +197,9 @@ def _shapes(*shapes: torch.Size) -> str:
     return "got query {}, key {} and value {}".format(*map(list, shapes))
 
 
-def _checked_prefix(
-    prefix: tuple[Tensor, Tensor], key: Tensor, value: Tensor
-) -> tuple[Tensor, Tensor]:
-    shared_key, shared_value = dispatch.autocast(*prefix) if dispatch.is_autocasting() else prefix
+def _check_prefix(shared_key: Any, shared_value: Any, key: Tensor, value: Tensor) -> None:
+    if not isinstance(shared_key, Tensor) or not isinstance(shared_value, Tensor):
+        raise TypeError("prefix must be a pair of tensors: (keys, values)")
     checks.alike(key, shared_key, shared_value)
     k, v = shared_key.shape, shared_value.shape
     batch, kv_heads, _, dim = key.shape
@@ -184,7 +209,6 @@ def _checked_prefix(
             f"prefix has shapes {list(k)} and {list(v)}; give [prompts, {kv_heads}, length, dim] "
             f"with the dims of key and value, and a number of prompts that divides {batch}"
         )
-    return shared_key, shared_value
 
 
 def _checked_mask(mask: Tensor, causal: int, query: Tensor, keys: int) -> tuple[Tensor | None, int]:

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..layout import TokenLayout
+from ..layout import TokenLayout, as_python
+from .call import Layer
 
-BACKENDS = ("auto", "triton", "torch", "reference")
+is_autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
+LARGEST = 1e30  # the kernels hold settings in float32, with room to multiply
 _RANGES = {
     "alpha": (1.0, "between 0 and 1 (1 is plain attention)"),
     "threshold": (math.inf, "0 or more (the paper uses 1)"),
 }
-
-
-def backend(name: str) -> None:
-    if name not in BACKENDS:
-        raise ValueError(f"unknown backend {name!r}; choose one of {', '.join(BACKENDS)}")
 
 
 def number(name: str, value: object, top: float = math.inf, rule: str = "0 or more") -> float:
@@ -28,6 +27,19 @@ def number(name: str, value: object, top: float = math.inf, rule: str = "0 or mo
     if not 0 <= float(value) <= top:
         raise ValueError(f"{name} must be {rule}, not {value}")
     return float(value)
+
+
+def softcap(value: object) -> float:
+    """0 means no cap, and so does one that no score can come near."""
+    cap = number("softcap", 0.0 if value is None else value)
+    return 0.0 if cap == 0 or cap > LARGEST else max(cap, 1 / LARGEST)
+
+
+def whole_number(name: str, value: object) -> int:
+    found: Any = as_python(value)
+    if not isinstance(found, int | torch.SymInt) or found < 0:
+        raise ValueError(f"{name} must be a whole number from 0, not {value!r}")
+    return found  # type: ignore[return-value]
 
 
 def setting(name: str, value: object) -> float:
@@ -74,7 +86,17 @@ def layout_for(layout: TokenLayout, batch: int, like: Tensor, prompts: int = 1) 
             f"layout has {layout.batch} rows but the batch has {batch}; "
             "give it one row, or one for each sequence"
         )
-    return layout.to(like.device)
+    return TokenLayout(layout.to(like.device).snapshot())  # which no later edit can reach
+
+
+def autocast(layer: Layer) -> Layer:
+    """The tensors as torch's SDPA would take them under autocast."""
+    device = layer[0].device.type
+    if not (is_autocasting() and torch.is_autocast_enabled(device)):
+        return layer
+    dtype = torch.get_autocast_dtype(device)
+    cast = (one if one is None or one.dtype == torch.float64 else one.to(dtype) for one in layer)
+    return tuple(cast)  # type: ignore[return-value]
 
 
 def alike(query: Tensor, key: Tensor, value: Tensor) -> None:
@@ -91,12 +113,20 @@ def alike(query: Tensor, key: Tensor, value: Tensor) -> None:
         )
 
 
-def indices(name: str, tensor: Tensor, shape: tuple[int, ...], like: Tensor) -> Tensor:
-    """Lengths, offsets or page numbers, as contiguous int32 beside `like`."""
-    if not isinstance(tensor, Tensor) or tensor.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{name} must be an int32 or int64 tensor")
-    if tensor.shape != shape:
-        raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be {list(shape)}")
+def indices(name: str, given: Any, shape: tuple[int | None, ...], like: Tensor) -> Tensor:
+    """Lengths, offsets or page numbers, as contiguous int32 beside `like`. None is any size."""
+    try:
+        tensor = given if isinstance(given, Tensor) else torch.as_tensor(as_python(given))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} must be a tensor, or lists of whole numbers: {error}") from error
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be an int32 or int64 tensor, or a list of whole numbers")
+    sizes = zip(tensor.shape, shape, strict=False)
+    if tensor.ndim != len(shape) or any(to is not None and size != to for size, to in sizes):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be [{wanted}]")
+    if tensor.dtype == torch.int64:  # a value that is too large must not wrap round into range
+        tensor = tensor.clamp(-(2**31), 2**31 - 1)
     return tensor.to(like.device, torch.int32).contiguous()
 
 

@@ -20,11 +20,11 @@ class Weights(NamedTuple):
 
 
 def weights(call: Call, start: int, stop: int) -> Weights:
-    """The attention weights of the queries `start:stop` of a call that has no prefix."""
-    dtype = torch.promote_types(call.query.dtype, torch.float32)
-    roles, in_use = call.keys_in_use(call.total_keys)
+    """The weights of the queries `start:stop`, on the keys within their reach. No prefix."""
+    dtype, keys = torch.promote_types(call.query.dtype, torch.float32), call.reach(stop)
+    roles, in_use = call.keys_in_use(keys)
     visible, bias = call.visibility(in_use, start, stop)
-    key = call.key.to(dtype).masked_fill(~in_use.mT, 0)
+    key = call.in_use(call.key, keys).to(dtype)
     scores = grouped_matmul(call.query[:, :, start:stop].to(dtype), key.mT) * call.scale
     scores = reference.adjust_scores(scores, roles, bias, call.softcap, call.visual_boost)
     before = reference.softmax(scores, visible, call.sink_logits)
@@ -37,8 +37,7 @@ def attend_rows(call: Call, start: int, stop: int) -> Tensor:
     after = weights(call, start, stop).after
     if call.dropout:
         after = torch.nn.functional.dropout(after, call.dropout)
-    _, in_use = call.keys_in_use(call.total_keys)
-    value = call.value.to(after.dtype).masked_fill(~in_use.mT, 0)
+    value = call.in_use(call.value, after.shape[3]).to(after.dtype)
     return grouped_matmul(after, value).to(call.query.dtype)
 
 

@@ -49,10 +49,14 @@ typedef struct {
 
   const int32_t *block_table; /* device, [batch, table_stride]; NULL for a dense cache */
   int32_t table_stride;
-  int32_t page_size; /* a power of two from 16 */
+  int32_t page_size; /* a power of two */
 
   void *workspace; /* device, on a 16-byte boundary, and used by one stream at a time */
   size_t workspace_bytes;
+
+  /* In the pool. A table entry that is negative, or not below this, is not followed, and its keys
+   * are hidden. 0 leaves it to the caller that no entry is too large. */
+  int32_t pages;
 } attnreal_decode_args;
 
 /* The workspace that suits `args` and any smaller max_keys. Its workspace fields are ignored. */

@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 import attnreal_triton as ar
 from attnreal_triton.hf.anatomy import CACHE
+from attnreal_triton.hf.cache import TwoPartLayer
 
 from ..oracle import DEVICE, O
 from . import plain
@@ -212,3 +213,22 @@ def test_a_sweep_equals_separate_runs(name, beams):
             rtol=0,
         )
     assert "generate" not in vars(model)
+
+
+@pytest.mark.parametrize("room", [None, 60])
+def test_reordering_equals_a_full_copy_through_appends_crops_and_selections(room):
+    layer, expected = TwoPartLayer(), torch.randn(6, 2, 3, 4)
+    layer.update(expected, -expected)
+    if room:
+        layer.fix(room)
+    for step in range(50):
+        new, order = torch.randn(6, 2, 1, 4), torch.randint(6, (6,))
+        layer.update(new, -new)
+        expected = torch.cat([expected, new], 2)[order]
+        (layer.batch_select_indices if step % 11 == 10 else layer.reorder_cache)(order)
+        if step % 7 == 6:
+            layer.crop(-4)
+            expected = expected[:, :, :-4]
+        length = expected.shape[2]
+        assert torch.equal(layer.keys[:, :, :length], expected)
+        assert torch.equal(layer.values[:, :, :length], -expected)

@@ -62,15 +62,15 @@ def test_generation_matches_float64_attention(vlm, inputs, options):
 
 def test_the_kernel_gives_the_references_tokens(vlm, inputs, launches, monkeypatch):
     """Prefill is left to torch, as `auto` leaves it; every decode step is the kernel's."""
-    run = dispatch.run
+    plan = dispatch.plan
 
-    def through_triton(call, backend):
+    def through_triton(call, backend, **options):
         is_decode = call.query.shape[2] == 1
-        return run(call, "triton" if is_decode else backend)
+        return plan(call, "triton" if is_decode else backend, **options)
 
     with ar.apply(vlm.model, ar.AttnReal(0.6), backend="reference"):
         expected = vlm.model.generate(**inputs, max_new_tokens=5, **SCORED)
-    monkeypatch.setattr(dispatch, "run", through_triton)
+    monkeypatch.setattr(dispatch, "plan", through_triton)
     with ar.apply(vlm.model, ar.AttnReal(0.6)):
         found = vlm.model.generate(**inputs, max_new_tokens=5, **SCORED)
     assert len(launches) == 4 * 30
@@ -78,20 +78,27 @@ def test_the_kernel_gives_the_references_tokens(vlm, inputs, launches, monkeypat
     assert_close(found.logits, expected.logits, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("backend", ["torch", "triton", "cpu"])
 def test_captured_queries_keys_and_values(vlm, inputs, backend, launches, monkeypatch):
+    if backend == "cpu" and vlm.model.device.type != "cpu":
+        pytest.skip("the model is on a GPU")
     answer = vlm.processor.tokenizer(
         "The image shows a cup of coffee on a red saucer.", return_tensors="pt"
     )
     whole = plain.extended(inputs, answer.input_ids[0].to(vlm.model.device))
-    run, calls = dispatch.run, []
-    monkeypatch.setattr(dispatch, "run", lambda call, name: calls.append(call) or run(call, name))
+    plan, calls = dispatch.plan, []
+
+    def recorded(call, *args, **options):
+        run = plan(call, *args, **options)
+        return lambda layer: calls.append(call.with_layer(layer)) or run(layer)
+
+    monkeypatch.setattr(dispatch, "plan", recorded)
     with ar.apply(vlm.model, ar.AttnReal(0.2)), torch.no_grad():
         vlm.model(**whole, layout=ar.layout_for(vlm.model, inputs["input_ids"]))
     for call in (calls[1], calls[20]):
         half = call._replace(query=call.query.half(), key=call.key.half(), value=call.value.half())
         for one in (half, call.last_queries(1), half.last_queries(1)):
-            assert_right(run(one, backend), one)
+            assert_right(plan(one, backend)(one.layer), one)
     assert len(launches) >= 6 * (backend == "triton")
 
 

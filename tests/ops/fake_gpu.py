@@ -49,7 +49,7 @@ def leaves(tree):
 def recorded(fake, work, action):
     """The launches that `action` makes, and those that `work` should."""
     kinds = leaves(
-        build.source(work.args, work.launches[0][0], work.plan.aligned).signature["args"]
+        build.source(work.args, work.launches[0][0], work.kernels.aligned).signature["args"]
     )
     expected = [
         C_TYPES.get(kind, ctypes.c_uint64)(value.data_ptr() if kind[0] == "*" else value)
@@ -66,7 +66,7 @@ def recorded(fake, work, action):
     ctypes.c_void_p.in_dll(fake, "on_launch").value = ctypes.cast(note, ctypes.c_void_p).value
     action()
     ctypes.c_void_p.in_dll(fake, "on_launch").value = None
-    values, compiled = [one.value for one in expected], work.plan.compiled
+    values, compiled = [one.value for one in expected], work.kernels.compiled
     return seen, [
         (programs, 32 * config.warps, compiled[id(config)].metadata.shared, STREAM, values)
         for config, programs in work.launches
@@ -83,7 +83,8 @@ def check_python(fake):
         "tiled with mask",
     ):
         work = launch.prepare(CASES[name], 0, launch.H100)
-        seen, expected = recorded(fake, work, lambda work=work: launch.run(work, 0))
+        launch.compile_all(work)
+        seen, expected = recorded(fake, work, lambda work=work: launch.run(work, STREAM))
         assert seen == expected and seen, name
 
 
@@ -96,6 +97,7 @@ class DecodeArguments(ctypes.Structure):
         [ctypes.c_size_t] + [ctypes.c_int32] * 6 + [View] * 4 + [ctypes.c_void_p] * 2
         + [ctypes.c_int32] * 3 + [ctypes.c_float] * 3
         + [ctypes.c_void_p, ctypes.c_int32, ctypes.c_int32, ctypes.c_void_p, ctypes.c_size_t]
+        + [ctypes.c_int32]
     )  # fmt: skip
     _fields_ = [(f"field{at}", kind) for at, kind in enumerate(_types)]
 
@@ -123,7 +125,7 @@ def check_c(fake, library):
             key_lengths=lengths, block_table=table if paged else None, longest_key=keys,
         )  # fmt: skip
         work = launch.prepare(call, 0, launch.H100)
-        launch.run(work, 0)
+        launch.compile_all(work)
         work = work._replace(args=work.args._replace(visual_start=0, visual_end=0))  # tiled only
         views = [
             View(tensor.data_ptr(), *tensor.stride()[:3])
@@ -139,7 +141,7 @@ def check_c(fake, library):
             keys,
             *views,
             lengths.data_ptr(),
-            layout.roles.data_ptr(),
+            layout.snapshot().roles.data_ptr(),
             624,
             624,
             624,
@@ -151,6 +153,7 @@ def check_c(fake, library):
             16,
             work.args.workspace.data_ptr(),
             2**40,
+            batch,
         )
         needed = ctypes.c_size_t()
         assert library.attnreal_workspace_bytes(ctypes.byref(args), ctypes.byref(needed)) == 0

@@ -34,7 +34,7 @@ def test_far_apart_tokens_get_the_build_with_64_bit_strides():
     for stride, kind in [(32, "i32"), (2**25, "i64")]:
         spread = torch.empty_strided(k.shape, (0, 0, stride, 1), device="meta")
         work = launch.prepare(call_of(q, spread, v, layout=image_layout()), -1, launch.A100)
-        source = build.source(work.args, work.launches[0][0], work.plan.aligned)
+        source = build.source(work.args, work.launches[0][0], work.kernels.aligned)
         assert source.signature["args"].key[1:4] == ("i64", "i64", kind)
 
 

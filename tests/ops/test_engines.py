@@ -3,14 +3,16 @@
 import itertools
 import math
 
+import numpy
 import pytest
 import torch
 from torch.nn.attention.bias import causal_lower_right
 from torch.testing import assert_close
 
 import attnreal_triton as ar
+from attnreal_triton.ops import checks
 
-from ..oracle import DEVICE, assert_right, call_of, image_layout
+from ..oracle import DEVICE, assert_right, call_of, image_layout, inputs
 
 pytestmark = pytest.mark.filterwarnings("ignore:Lower right causal bias")
 LENGTHS, ALPHAS = [150, 0, 97, 300], [0.0, 0.5, 0.3, 0.1]
@@ -63,7 +65,9 @@ def assert_each_right(outs, all_requests, layout):
         assert_right(out.transpose(0, 1)[None], call)
 
 
-@pytest.mark.parametrize(("page", "capacity"), [(None, 320), (16, 320), (16, 1280), (256, 512)])
+@pytest.mark.parametrize(
+    ("page", "capacity"), [(None, 320), (16, 320), (16, 1280), (256, 512), (48, 336), (768, 768)]
+)
 @pytest.mark.parametrize("queries", [1, 4, 20])
 def test_ragged_and_paged_caches(backend, page, capacity, queries):
     all_requests, settings = requests([queries] * 4), method()
@@ -113,6 +117,89 @@ def test_packed_queries(backend, page, queries):
     assert_each_right(out.split(queries), all_requests, settings["layout"])
 
 
+def test_a_cache_may_have_spare_rows_and_indices_may_be_lists(backend):
+    all_requests, settings = requests([1] * 4), {**method(), "backend": backend}
+    q = torch.stack([one[0] for one in all_requests])
+    caches = [dense([one[part] for one in all_requests * 2], 320) for part in (1, 2)]
+    out = ar.attention_with_kvcache(q, *caches, cache_seqlens=LENGTHS, **settings)
+    assert_each_right(out, all_requests, settings["layout"])
+    *pools, table = paged(all_requests, 64, 320)
+    settings["block_table"] = table.tolist()
+    out = ar.attention_with_kvcache(q, *pools, cache_seqlens=numpy.array(LENGTHS), **settings)
+    assert_each_right(out, all_requests, settings["layout"])
+    starts = list(itertools.accumulate(LENGTHS, initial=0))
+    out = ar.attention_varlen(
+        q[:, 0], *pools, [0, 1, 2, 3, 4], starts, numpy.int64(1), 300, **settings
+    )
+    assert_each_right(out[:, None], all_requests, settings["layout"])
+
+
+@pytest.mark.parametrize("entry", [-1, -2, 3, 2**31 - 1, 2**32])
+@pytest.mark.parametrize("all_idle", [False, True])
+def test_an_idle_row_writes_nothing_and_gives_zeros(backend, entry, all_idle):
+    pools, (q, k, v) = (
+        torch.randn(2, 3, 16, 2, 8, device=DEVICE),
+        torch.randn(3, 3, 1, 2, 8).to(DEVICE),
+    )
+    table = torch.tensor([[entry], [entry if all_idle else 2], [entry]], device=DEVICE)
+    expected = pools.clone()
+    if not all_idle:
+        expected[:, 2, 5] = torch.stack([k[1, 0], v[1, 0]])
+    out = ar.attention_with_kvcache(
+        q, *pools, k, v, cache_seqlens=integers([5, 5, 0]), block_table=table, backend=backend
+    )
+    assert torch.equal(pools, expected)
+    assert out.flatten(1).any(1).tolist() == [False, not all_idle, False]
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+def test_keys_on_a_missing_page_are_hidden(backend, queries):
+    q, k, v = inputs(1, queries=queries, keys=160)
+    pools = [tensor[0].transpose(0, 1).unflatten(0, (10, 16)) for tensor in (k, v)]
+    table = integers([-1, 1, 2, 99, 4, 5, 6, -7, 8, 9])[None]
+    out = ar.attention_with_kvcache(
+        q.transpose(1, 2), *pools, block_table=table, layout=image_layout(), alpha=0.5,
+        backend=backend,
+    )  # fmt: skip
+    exists = ((table >= 0) & (table < 10)).repeat_interleave(16)
+    assert_right(out.transpose(1, 2), call_of(q, k, v, exists, layout=image_layout()))
+
+
+@pytest.mark.parametrize("longest", [2, 40])
+def test_packed_rows_outside_every_sequence_are_zeros(backend, longest):
+    q, k = torch.randn(2, 50, 2, 16, device=DEVICE)
+    out = ar.attention_varlen(q, k, k, [3, 5, 7], [0, 20, 30], longest, 20, backend=backend)
+    assert out.flatten(1).any(1).nonzero().flatten().tolist() == [3, 4, 5, 6]
+
+
+WILD = [-(2**31), -70, -1, 0, 3, 40, 70, 2**31 - 1]
+
+
+@pytest.mark.parametrize("kind", ["lengths", "pages", "packed"])
+def test_no_index_leads_outside_the_tensors(backend, kind, monkeypatch):
+    """On a GPU, and in a compiled graph, nothing reads the indices before the kernel does."""
+    monkeypatch.setattr(checks, "is_readable", lambda _: False)
+
+    def wild(*shape):
+        return integers(WILD)[torch.randint(len(WILD), shape)]
+
+    def moated(*shape):
+        memory = torch.full((3, 100, *shape), math.nan, device=DEVICE)
+        return memory, memory[1, 50].normal_()
+
+    for _ in range(12):
+        (memory, k), (_, q) = moated(4, 16, 2, 8), moated(4, 1, 2, 8)
+        if kind == "packed":
+            k = k.flatten(0, 1)
+            out = ar.attention_varlen(q[:, 0], k, k, wild(3), wild(3), 2, 50, backend=backend)
+        else:
+            table = wild(4, 3) if kind == "pages" else None
+            out = ar.attention_with_kvcache(
+                q, k, k, q, q, cache_seqlens=wild(4), block_table=table, backend=backend
+            )
+        assert out.isfinite().all() and memory.isfinite().sum() == k.numel()
+
+
 def test_without_a_layout_it_is_plain_and_compiles():
     q, cache = torch.randn(2, 1, 4, 16, device=DEVICE), torch.randn(2, 32, 4, 16, device=DEVICE)
     used = cache[:, :20].transpose(1, 2)
@@ -130,7 +217,9 @@ def test_without_a_layout_it_is_plain_and_compiles():
         ({"rotary_cos": torch.ones(2)}, "rotary_cos is not supported"),
         ({"return_softmax_lse": True}, "return_softmax_lse is not supported"),
         ({"windows": 1}, "unknown argument 'windows'"),
-        ({"block_table": torch.zeros(2, 1).int()}, "power of two from 16, not 24"),
+        ({"block_table": [[0], [1], [0]]}, r"block_table has shape \[3, 1\]"),
+        ({"block_table": [[0], [1, 0]]}, "block_table must be a tensor, or lists"),
+        ({"cache_seqlens": torch.tensor([2**32 + 1, 1])}, "between 0 and 24"),
         ({"cache_seqlens": 25}, "between 0 and 24"),
         ({"alpha": 0.5}, "needs a layout"),
         ({"k": torch.ones(2, 1, 4, 16)}, "give k, v and cache_seqlens"),

@@ -5,10 +5,23 @@ import math
 import pytest
 import torch
 from torch.nn.attention.bias import causal_lower_right
+from torch.testing import assert_close
 
 import attnreal_triton as ar
 
-from ..oracle import DEVICE, DTYPES, H, O, T, V, check, image_layout, inputs, skip_if_unrunnable
+from ..oracle import (
+    DEVICE,
+    DTYPES,
+    H,
+    O,
+    T,
+    V,
+    attend,
+    check,
+    image_layout,
+    inputs,
+    skip_if_unrunnable,
+)
 
 # (queries, keys): one launch, split keys, a draft, tiled.
 SIZES = [(1, 150), (1, 1100), (3, 150), (70, 150)]
@@ -58,6 +71,37 @@ def test_masks(backend, queries, keys, kind, per_row):
         floor = -math.inf if per_row else torch.finfo(dtype).min
         mask = torch.randn_like(mask, dtype=dtype).masked_fill(~mask, floor)
     check(q, k, v, mask, layout=image_layout(), alpha=0, backend=backend)
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize("excluded", [-8192, -1e4, -1e9])
+def test_a_very_negative_mask_excludes_as_false_does(backend, queries, excluded):
+    q, k, v = inputs(1, queries=queries)
+    kept = torch.rand(150, device=DEVICE) < 0.6
+    common = {"layout": image_layout(), "alpha": 0}
+    expected = attend(q, k, v, kept, backend="reference", **common)
+    for name in (backend, "reference", "auto"):
+        found = attend(q, k, v, torch.where(kept, 0.0, excluded), backend=name, **common)
+        assert_close(found, expected)
+    faint = attend(q, k, v, torch.where(kept, 0.0, -8000), backend=backend, **common)
+    assert (faint - expected).abs().max() > 0.01  # those visual keys still get their share
+
+
+def test_without_a_layout_a_very_negative_mask_is_only_a_bias(backend):
+    q, k, v = inputs(kv_heads=4)
+    mask = torch.full((150,), -8192.0, device=DEVICE)
+    found = ar.scaled_dot_product_attention(q, k, v, mask, backend=backend)
+    assert_close(found, ar.scaled_dot_product_attention(q, k, v), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("softcap", [math.inf, 1e39, None])
+def test_a_cap_that_no_score_can_reach_is_no_cap(backend, softcap):
+    q, k, v = inputs(1)
+    common = {"layout": image_layout(), "alpha": 0.5, "backend": backend}
+    assert torch.equal(attend(q, k, v, softcap=softcap, **common), attend(q, k, v, **common))
+    q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    outs = [ar.attention_with_kvcache(q, k, v, softcap=cap, **common) for cap in (softcap, 0)]
+    assert torch.equal(*outs)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(150, 150), (130, 200), (200, 130)])
@@ -132,7 +176,6 @@ def test_alpha_one_matches_flash_attn(queries, launches):
     assert launches
 
 
-def test_a_long_cache_in_half_precision():
-    """The PyTorch path widens it to float32 a span of keys at a time."""
+def test_a_long_cache_in_half_precision(backend):
     q, k, v = inputs(1, 2, 1, keys=9000, dim=128, dtype=torch.float16)
-    check(q, k, v, layout=image_layout(), alpha=0, backend="torch")
+    check(q, k, v, layout=image_layout(), alpha=0, backend=backend)

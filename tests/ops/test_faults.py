@@ -14,15 +14,15 @@ from ..oracle import DEVICE, assert_right, attend, call_of, check, image_layout,
 
 @pytest.mark.parametrize("axis", [0, 1, 2])
 @pytest.mark.parametrize("queries", [1, 40])
-def test_offsets_past_two_to_the_31(axis, queries, launches):
-    if DEVICE == "cpu" and axis == 2:
+def test_offsets_past_two_to_the_31(axis, queries, backend):
+    if DEVICE == "cpu" and axis == 2 and backend == "triton":
+        attend(*inputs(keys=4), layout=image_layout(2), backend=backend)
         pytest.skip("the interpreter types a small stride as 32-bit; see test_build.py")
     q, k, v = inputs(3, 3, 3, queries, 130, 16, dtype=torch.float16)
     strides = list(k.stride())
     strides[axis] = 2**25 if axis == 2 else 2**30 + 2**20
     spread = torch.empty_strided(k.shape, strides, dtype=k.dtype, device=DEVICE)  # mostly untouched
-    check(q, spread.copy_(k), v, layout=image_layout(), alpha=0, backend="triton")
-    assert launches
+    check(q, spread.copy_(k), v, layout=image_layout(), alpha=0, backend=backend)
 
 
 def test_batch_times_heads_past_65535(launches):
@@ -32,7 +32,7 @@ def test_batch_times_heads_past_65535(launches):
     else:  # too slow to interpret; the launcher only has the first axis, which goes to 2**31
         from attnreal_triton.ops.triton_kernels import launch
 
-        launch.prepare(call_of(q, k, v, layout=image_layout(4)), -1, launch.A100)
+        launches.append(launch.prepare(call_of(q, k, v, layout=image_layout(4)), -1, launch.A100))
     assert [programs for _, programs in launches[0].launches] == [67200]
 
 
@@ -83,7 +83,7 @@ def test_a_growing_length_needs_no_new_kernel(launches):
             layout=image_layout(),
             backend="triton",
         )
-    assert len({id(work.plan) for work in launches}) == 1
+    assert len({id(work.kernels) for work in launches}) == 1
     assert {len(work.launches) for work in launches} == {1, 2}
 
 
@@ -106,11 +106,9 @@ def test_scores_are_not_held_in_half_precision(backend, queries):
 
 
 @pytest.mark.parametrize("queries", [1, 40])
-def test_float32_is_not_tf32(queries, launches):
+def test_float32_is_not_tf32(queries, backend):
     q, k, v = inputs(queries=queries, dim=128)
-    out = attend(q, k, v, layout=image_layout(), backend="triton")
-    assert_right(out, call_of(q, k, v, layout=image_layout()))
-    assert launches
+    check(q, k, v, layout=image_layout(), backend=backend)
 
 
 def test_the_threshold_uses_the_final_normaliser(backend):

@@ -4,6 +4,7 @@ import math
 import subprocess
 import sys
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,10 +14,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import attnreal_triton as ar
-from attnreal_triton.ops import dispatch
+from attnreal_triton.ops import choice, library, plain
 
-from ..oracle import DEVICE, H, T, V, attend, call_of, check, image_layout, inputs
+from ..oracle import DEVICE, H, O, T, V, assert_right, attend, call_of, check, image_layout, inputs
 
+SDPA = F.scaled_dot_product_attention
 PLAIN = {
     "top left": ([(2, 4, 5, 16), (2, 4, 9, 16), (2, 4, 9, 16)], {"is_causal": True}),
     "upper left": ([(1, 2, 5, 16)] + [(1, 2, 9, 16)] * 2, {"attn_mask": causal_upper_left(5, 9)}),
@@ -61,13 +63,34 @@ def test_auto_hands_plain_prefill_to_torch(launches):
     assert not launches
 
 
-def test_auto_uses_the_kernel_on_a_gpu_only(launches):
+def test_auto_uses_the_devices_kernel(request):
+    runs = request.getfixturevalue("launches" if DEVICE == "cuda" else "cpu_runs")
     check(*inputs(), layout=image_layout(), backend="auto")
-    assert len(launches) == (DEVICE == "cuda")
+    assert len(runs) == 1
+
+
+@pytest.mark.parametrize("case", ["square", "draft", "hidden", "bias", "lengths", "no sinks"])
+def test_sdpa_takes_the_plain_rows_where_no_kernel_is_faster(case, monkeypatch):
+    queries, calls = 300 if case == "square" else 260, []
+    q, k, v = inputs(queries=queries, keys=300)
+    layout, options = image_layout(200), {"attn_mask": causal_lower_right(queries, 300)}
+    if case in ("hidden", "no sinks"):
+        k[:, :, :50] = v[:, :, :50] = math.nan
+        layout = layout.hide(torch.arange(200)[None] < 50)
+    if case == "bias":
+        q, options = inputs(queries=300)[0], {"attn_mask": torch.randn(300), "is_causal": True}
+    if case == "lengths":
+        options["key_lengths"] = torch.tensor([300, 170])
+    monkeypatch.setattr(choice, "_HAS_WIDE_VECTORS", False)
+    monkeypatch.setattr(plain, "sdpa", lambda *a, **k: calls.append(a[0].shape[2]) or SDPA(*a, **k))
+    moves = case != "no sinks"
+    tensors = [tensor.cpu() for tensor in (q, k, v)]
+    check(*tensors, layout=layout, alpha=0 if moves else 1, backend="auto", moves=moves, **options)
+    assert sum(calls) == {"square": 200, "bias": 200, "no sinks": 260}.get(case, 160)
 
 
 @pytest.mark.parametrize("shape", [{"batch": 0}, {"queries": 0}, {"keys": 0}])
-@pytest.mark.parametrize("name", ["auto", "torch", "triton", "reference"])
+@pytest.mark.parametrize("name", ["auto", "torch", "triton", "cpu", "reference"])
 def test_empty_inputs(shape, name):
     q, k, v = inputs(**shape)
     assert torch.equal(attend(q, k, v, layout=image_layout(), backend=name), torch.zeros_like(q))
@@ -139,7 +162,7 @@ def test_memory_is_linear_in_the_length(gradients):
             return tensor
 
         with LargestTensor() as mode, torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
-            (torch_path.attend_differentiably if gradients else torch_path.attend)(call)
+            torch_path.attend(call)
         return mode.size + 4 * sum(kept.values())
 
     assert largest(2560) <= 10 * largest(256)
@@ -161,6 +184,9 @@ BAD_CALLS = [
     ({"layout": ar.TokenLayout(torch.ones(3, 5).long())}, "layout has 3 rows but the batch has 2"),
     ({"backend": "cuda"}, "unknown backend 'cuda'"),
     ({"backend": "triton", "dropout_p": 0.1}, "cannot run with gradients or dropout"),
+    ({"backend": "cpu", "dropout_p": 0.1}, "backend='cpu' cannot run with"),
+    ({"visual_boost": math.inf}, "visual_boost must be between"),
+    ({"prefix": (inputs()[1], None)}, "prefix must be a pair"),
     ({"dropout_p": 2}, "dropout_p must be between"),
     ({"enable_gqa": False}, "enable_gqa=True"),
     ({"attn_mask": torch.ones(7, device=DEVICE)}, "must broadcast"),
@@ -201,16 +227,51 @@ def test_what_the_kernel_cannot_take_goes_to_torch_or_raises(shape, message):
         (lambda: ar.TokenLayout(torch.tensor([1, 2])), "batch or 1"),
         (lambda: ar.TokenLayout.from_spans((5, 11), 10), "outside the prompt"),
         (lambda: ar.TokenLayout.from_spans([(0, 2), (7, 3)], 10), "outside the prompt"),
+        (lambda: ar.TokenLayout.from_spans((5, 1), 2**24), "outside the prompt"),
+        (lambda: ar.TokenLayout.from_spans((5, 1), 2 * 10**8), "from 0 to 16,777,216"),
+        (lambda: ar.TokenLayout.from_spans((1.5, 3), 10), "two whole numbers"),
+        (lambda: ar.TokenLayout.from_spans(3, 10), "two whole numbers"),
         (lambda: image_layout().hide(torch.ones(1, 100)), "bool tensor"),
         (lambda: image_layout().hide(torch.ones(1, 99).bool()), "batch or 1, 100"),
     ],
 )
 def test_bad_layouts(build, message):
-    with pytest.raises((ValueError, TypeError), match=message):
+    with LargestTensor() as mode, pytest.raises((ValueError, TypeError), match=message):
         build()
+    assert mode.size < 10_000
 
 
-def test_layouts_do_not_change():
+@pytest.mark.parametrize("convert", [numpy.array, torch.tensor, list])
+def test_spans_may_hold_any_kind_of_whole_number(convert):
+    start, end, length = convert([1, 3, 4])
+    for visual in ((start, end), [(start, end)], convert([1, 3]), convert([[1, 3]])):
+        assert ar.TokenLayout.from_spans(visual, length).roles.tolist() == [[T, V, V, T]]
+
+
+@pytest.mark.parametrize("mode", ["plain", "inference", "numpy", "compiled"])
+def test_an_edit_to_the_roles_reaches_every_backend(backend, mode):
+    q, k, v = inputs()
+    layout, roles = image_layout(), image_layout().roles
+    roles[0, 2:6], roles[0, 30:50], roles[0, 60:] = V, H, O
+
+    def function():
+        return attend(q, k, v, layout=layout, backend=backend)
+
+    if mode == "compiled":
+        function = torch.compile(function, fullgraph=True, backend="eager")
+    with torch.inference_mode(mode == "inference"):
+        function()
+        if mode == "numpy":
+            layout.roles.numpy()[:] = roles.numpy()
+        else:
+            layout.roles[:] = roles
+        assert_right(function(), call_of(q, k, v, layout=ar.TokenLayout(roles)))
+    layout.roles[0, 0] = 7
+    with pytest.raises(ValueError, match="unknown role 7"):
+        attend(q, k, v, layout=layout, backend=backend)
+
+
+def test_layouts_share_no_roles():
     roles = torch.tensor([[T, V, V]], dtype=torch.int32)
     layout = ar.TokenLayout(roles)
     roles[0, 0] = V
@@ -224,7 +285,7 @@ def test_opcheck(backend, queries):
     q, k, v = inputs(queries=queries, value_dim=16)
     q = q.transpose(1, 2).contiguous().transpose(1, 2)
     call = call_of(q, k, v, layout=image_layout(), alpha=torch.rand(2, device=DEVICE))
-    torch.library.opcheck(dispatch.attention_op, dispatch.op_arguments(call, backend))
+    torch.library.opcheck(library.attention_op, library.op_arguments(call, backend))
 
 
 def test_it_compiles_whole_and_once_for_growing_lengths(backend):
@@ -264,6 +325,7 @@ def test_flops_are_counted_without_data():
 def test_importing_loads_no_heavy_library():
     code = (
         "import sys, torch; before = set(sys.modules); import attnreal_triton;"
-        "print(sorted({'transformers', 'diffusers', 'triton'} & (set(sys.modules) - before)))"
+        "heavy = {'transformers', 'diffusers', 'triton', 'numba'};"
+        "print(sorted(heavy & (set(sys.modules) - before)))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

@@ -24,6 +24,9 @@ class Arguments(NamedTuple):
     key: View
     value: View
     out: View
+    prefix_key: View | None
+    prefix_value: View | None
+    workspace: Tensor | None
     roles: Tensor
     roles_stride: int
     layout_length: int
@@ -39,22 +42,23 @@ class Arguments(NamedTuple):
     scale: float
     alpha: float | Tensor
     threshold: float | Tensor
-    workspace: Tensor | None
     own_splits: int
     own_chunk: int  # keys in a split
     prefix_length: int
     prefix_splits: int
     prefix_chunk: int | None
     copies: int | None  # sequences on each prefix
-    prefix_key: View | None
-    prefix_value: View | None
     mask: View | None
     key_lengths: Tensor | None
     block_table: Tensor | None
     table_stride: int | None
-    page_bits: int | None  # log2 of the page size
+    pages: int | None  # in the pool
+    page_bits: int | None  # the page size is page_factor << page_bits
+    page_factor: int | None  # None for a power of two, which needs no division
     query_starts: Tensor | None
+    query_tokens: int | None
     key_starts: Tensor | None
+    key_tokens: int | None
     softcap: float | None
     visual_boost: float | None
     sink_logits: Tensor | None
@@ -72,6 +76,7 @@ class Problem(NamedTuple):
     has_hidden: bool
     roles_per_row: bool  # the sequences on a prefix differ in their roles
     mask_dtype: Any
+    mask_floor: float
     mask_per_row: bool
     paged: bool
     aligned: bool  # rows of q, k, v and out are contiguous, close together, and start on 16 bytes

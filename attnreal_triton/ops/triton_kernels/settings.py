@@ -58,7 +58,7 @@ def configs(problem: Problem, per_sequence: tuple[bool, bool], shared_memory: in
         has_hidden=problem.has_hidden,
         roles_per_row=problem.roles_per_row,
         mask_is_bias=is_bias,
-        mask_floor=torch.finfo(problem.mask_dtype).min if is_bias else 0.0,
+        mask_floor=problem.mask_floor,
         mask_per_row=problem.mask_per_row,
         alpha_per_sequence=per_sequence[0],
         threshold_per_sequence=per_sequence[1],

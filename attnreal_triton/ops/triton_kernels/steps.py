@@ -31,13 +31,34 @@ def zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 @triton.jit
+def packed_span(starts, sequence, tokens, longest):
+    """(first token, count) of a packed sequence. Whatever the offsets say, it is in the tensor."""
+    first = tl.minimum(tl.maximum(tl.load(starts + sequence), 0), tokens)
+    end = tl.minimum(tl.maximum(tl.load(starts + sequence + 1), first), tokens)
+    return first, tl.minimum(end - first, longest)
+
+
+@triton.jit
 def key_count(args, sequence):
     count = sequence * 0 + args.keys
     if args.key_starts is not None:
-        count = tl.load(args.key_starts + sequence + 1) - tl.load(args.key_starts + sequence)
+        count = packed_span(args.key_starts, sequence, args.key_tokens, args.keys)[1]
     if args.key_lengths is not None:
-        count = tl.minimum(tl.load(args.key_lengths + sequence), count)
+        count = tl.minimum(tl.maximum(tl.load(args.key_lengths + sequence), 0), count)
     return count
+
+
+@triton.jit
+def find_pages(args, sequence, keys):
+    """(page, slot in it, whether the pool has that page) for each key."""
+    index = keys >> args.page_bits
+    first = index
+    if args.page_factor is not None:
+        index = index // args.page_factor
+        first = index * args.page_factor
+    table = args.block_table + sequence.to(tl.int64) * args.table_stride
+    page = tl.load(table + index, keys < args.keys, other=-1)
+    return page, keys - (first << args.page_bits), page.to(tl.uint32) < args.pages.to(tl.uint32)
 
 
 @triton.jit
@@ -46,9 +67,8 @@ def describe_rows(args, sequence, kv_head, row, CFG: tl.constexpr):
     query = row // args.group
     token, queries = query, args.queries
     if args.query_starts is not None:
-        first_token = tl.load(args.query_starts + sequence)
+        first_token, queries = packed_span(args.query_starts, sequence, args.query_tokens, queries)
         token += first_token
-        queries = tl.load(args.query_starts + sequence + 1) - first_token
     keys_seen = key_count(args, sequence) + row * 0
     if CFG.causal == BOTTOM_RIGHT:
         keys_seen += tl.minimum(query + 1 - queries, 0)
@@ -91,16 +111,13 @@ def load_keys_or_values(args, view, place, first, wanted, columns, WIDTH: tl.con
     pointer += kv_head.to(tl.int64) * head_stride
     block = tl.arange(0, wanted.shape[0])
     if args.block_table is not None:
-        table = args.block_table + sequence.to(tl.int64) * args.table_stride
-        keys = first + block
-        page_index = keys >> args.page_bits
-        page = tl.load(table + page_index, keys < args.keys, other=0)
-        slots = keys - (page_index << args.page_bits)
+        page, slots, exists = find_pages(args, sequence, first + block)
+        wanted &= exists
         pointer += (page.to(tl.int64) * batch_stride + slots.to(tl.int64) * token_stride)[:, None]
     else:
         slot = first - view_start
         if args.key_starts is not None:
-            slot += tl.load(args.key_starts + sequence)
+            slot += packed_span(args.key_starts, sequence, args.key_tokens, args.keys)[0]
         else:
             pointer += sequence.to(tl.int64) * batch_stride
         pointer += tl.cast(slot, tl.int64) * token_stride
@@ -138,6 +155,8 @@ def look(
     visible = keys[None, :] < end
     if CFG.has_hidden:
         visible = visible & (roles != HIDDEN)
+    if args.block_table is not None:
+        visible = visible & find_pages(args, sequence, keys[None, :])[2]
     if EDGE:
         visible = visible & (keys[None, :] < rows[4][:, None])
     bias = 0.0

@@ -75,7 +75,9 @@ def look(args, tile, first, end, BLOCK: tl.constexpr, CFG: tl.constexpr, EDGE: t
 
 @triton.jit
 def score(args, tile, first, seen, CFG: tl.constexpr, EDGE: tl.constexpr):
-    EXCLUDE: tl.constexpr = EDGE or CFG.has_hidden or args.mask is not None
+    EXCLUDE: tl.constexpr = (
+        EDGE or CFG.has_hidden or args.mask is not None or args.block_table is not None
+    )
     return steps.score(args, tile[1], args.key, tile[2], first, seen, CFG, EXCLUDE)
 
 

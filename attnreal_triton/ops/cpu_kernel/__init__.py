@@ -1,0 +1,1 @@
+"""The compiled CPU kernel. Importing any module of this package imports Numba."""
