@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from .extras import load
 from .hf.method import UnsupportedError
 from .layout import Role, TokenLayout
+from .methods.anchored import Anchored
 from .methods.attnreal import AttnReal
 from .methods.enar import Attend, EnAR, Envision
 from .methods.loop_guard import LoopGuard
@@ -26,6 +27,7 @@ __all__ = [
     "PAI",
     "RITUAL",
     "VCD",
+    "Anchored",
     "Attend",
     "AttnReal",
     "EnAR",

@@ -56,14 +56,14 @@ def read_json(path: PathLike) -> Any:
 
 
 def read_versioned(path: PathLike, kind: str, version: int) -> dict[str, Any]:
-    """A JSON file of ours, which names its `format` and `version`."""
+    """A JSON file of ours, which names its `format`, and a `version` no later than this one."""
     content = read_json(path)
     if not isinstance(content, dict) or content.get("format") != kind:
         raise ValueError(f"{path} is not an {kind} file")
-    if content.get("version") != version:
+    if content.get("version") not in range(1, version + 1):
         raise ValueError(
-            f"{path} has format version {content.get('version')}, not {version}; "
-            "upgrade attnreal-triton"
+            f"{path} has format version {content.get('version')}, and this release reads 1 to "
+            f"{version}; upgrade attnreal-triton"
         )
     return content
 

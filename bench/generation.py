@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import statistics
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -136,6 +137,32 @@ def _against_stock(session: Session, subject: Subject, mode: str, marks: list[in
         "ours": functools.partial(_generate, subject, METHOD, **MODES[mode]),
     }
     _compare(session, subject, mode, contenders, marks, 3 if mode == "greedy" else 1)
+
+
+def default(session: Session) -> None:
+    """`ar.apply(model)`, whose two rows must together cost no more than stock's one."""
+    dtype, tokenizer = session.dtypes[-1], models.Words()
+    random = (models.with_random_weights(session, name, dtype) for name in models.DECODERS)
+    real = (
+        models.smolvlm(session, dtype, name, tiles)
+        for name, tiles in itertools.product(models.SMOLVLMS, (False, True))
+    )
+    for subject in filter(None, itertools.chain(random, real)):
+        processor = None if subject.model.name_or_path else tokenizer
+
+        def ours(subject: Subject = subject, processor: Any = processor, **options: Any) -> None:
+            with ar.apply(subject.model, processor=processor) as handle:
+                subject.model.generate(**subject.inputs, **options)
+            if handle.acted != handle.methods:
+                raise AssertionError("the default ran in one row")
+
+        # The guard still judges every step, but may not end a run that is being timed.
+        fixed: dict[str, Any] = {"eos_token_id": 2, "min_new_tokens": 64}
+        contenders: dict[str, Generate] = {
+            "stock": functools.partial(_generate, subject, **fixed),
+            "ours": functools.partial(ours, **fixed),
+        }
+        _compare(session, subject, "the default", contenders, [64], 3)
 
 
 def alphas(session: Session) -> None:

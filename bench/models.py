@@ -13,7 +13,7 @@ from . import timing
 from .session import Session
 from .shapes import TEXT_AFTER, TEXT_BEFORE
 
-SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SMOLVLMS = ("SmolVLM-256M", "SmolVLM-500M")
 IMAGE_TOKEN = 3
 DECODERS: dict[str, dict[str, Any]] = {
     "LLaVA-1.5-7B": {
@@ -63,6 +63,20 @@ class Subject(NamedTuple):
     facts: dict[str, Any]
 
 
+class Words:
+    """A tokenizer for random weights, in which every token is a word of its own."""
+
+    def __len__(self) -> int:
+        return max(decoder["vocab_size"] for decoder in DECODERS.values())
+
+    def encode(self, text: str, **_: Any) -> list[int]:
+        return [0]
+
+    def batch_decode(self, runs: list[list[int]], **_: Any) -> list[str]:
+        letters = str.maketrans("0123456789", "abcdefghij")
+        return ["".join(f" {token}" for token in run).translate(letters) for run in runs]
+
+
 def llava_config(decoder: dict[str, Any], tower: dict[str, Any]) -> Any:
     vision = {"model_type": "clip_vision_model", "image_size": 336, "patch_size": 14, **tower}
     return transformers.LlavaConfig(
@@ -102,7 +116,9 @@ def with_random_weights(session: Session, name: str, dtype: torch.dtype) -> Subj
     )
 
 
-def smolvlm(session: Session, dtype: torch.dtype) -> Subject | None:
+def smolvlm(
+    session: Session, dtype: torch.dtype, name: str = SMOLVLMS[0], tiles: bool = True
+) -> Subject | None:
     """With ten tiles its prompt is about as long as LLaVA's. The picture is encoded once."""
     import huggingface_hub
     from PIL import Image
@@ -110,12 +126,13 @@ def smolvlm(session: Session, dtype: torch.dtype) -> Subject | None:
     import attnreal_triton as ar
     from attnreal_triton.hf.vlm import VLM
 
+    repository = f"HuggingFaceTB/{name}-Instruct"
     if session.tiny or not isinstance(
-        huggingface_hub.try_to_load_from_cache(SMOLVLM, "model.safetensors"), str
+        huggingface_hub.try_to_load_from_cache(repository, "model.safetensors"), str
     ):
-        print(f"skipped {SMOLVLM}: it is not downloaded, or this is a rehearsal")
+        print(f"skipped {name}: it is not downloaded, or this is a rehearsal")
         return None
-    vlm = VLM.load(SMOLVLM, dtype=str(dtype).removeprefix("torch."))
+    vlm = VLM.load(repository, dtype=str(dtype).removeprefix("torch."), tiles=tiles)
     vlm.processor.image_processor.size = {"longest_edge": 1536}
     picture = Image.effect_mandelbrot((640, 640), (-2, -1.5, 1, 1.5), 50).convert("RGB")
     inputs = vlm.inputs([[picture]], ["Please describe this image in detail."])
@@ -123,7 +140,8 @@ def smolvlm(session: Session, dtype: torch.dtype) -> Subject | None:
     began = timing.now()
     with torch.no_grad():
         encoded = tower(pixel_values=inputs["pixel_values"][0])
-    facts = {"layers": 30, "vision_s": round(timing.now() - began, 3)}
+    layers = vlm.model.config.text_config.num_hidden_layers
+    facts = {"layers": layers, "vision_s": round(timing.now() - began, 3)}
     began = time.perf_counter()
     ar.Attend("saliency")(vlm.model, inputs)
     facts["attend_s"] = round(timing.now() - began, 3)
@@ -135,4 +153,4 @@ def smolvlm(session: Session, dtype: torch.dtype) -> Subject | None:
         return output
 
     tower.forward = recalled
-    return Subject("SmolVLM-256M", never_stop(vlm.model), inputs, facts)
+    return Subject(name, never_stop(vlm.model), inputs, facts)

@@ -12,7 +12,7 @@ from attnreal_triton.evaluation import plots
 from .targets import TARGETS, Row, fastest, over, speedup, took
 
 KERNEL_SUITES = ("decode", "untuned", "growing", "shared", "masked", "tiled", "paged", "overhead")
-GENERATION_SUITES = ("generate", "long-answers", "enar")
+GENERATION_SUITES = ("generate", "default", "long-answers", "enar")
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:

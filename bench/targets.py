@@ -191,6 +191,13 @@ TARGETS = [
         None,
     ),
     Target(
+        "The default ÷ stock, for each token",
+        "default",
+        lambda r: took(r, "stock", "tokens_per_s") / took(r, "ours", "tokens_per_s"),
+        "<= 1",
+        "<= 1.1",
+    ),
+    Target(
         "`generate`, 5 beams, 512 new tokens: speed-up over stock",
         "long-answers",
         _mode("5 beams", lambda r: speedup(r, "stock")),

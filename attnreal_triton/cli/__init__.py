@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from . import calibrate, describe, evaluate, inspect, score
+from . import calibrate, describe, evaluate, harm, inspect, score
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,6 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "inspect": inspect,
         "eval": evaluate,
         "score": score,
+        "harm": harm,
         "calibrate": calibrate,
     }.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)

@@ -1,55 +1,102 @@
-"""Sweep AttnReal's settings on labelled photos, and save the best safe ones."""
+"""Tune the default on labelled photos, check it for harm, and save its settings."""
 
 from __future__ import annotations
 
 import argparse
+import functools
 import json
+from typing import Any
 
 from ..evaluation.plots import layer_span
 from ..extras import load
 from ..methods import catalogue
-from . import evaluate, score, shared
+from . import evaluate, harm, score, shared
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    evaluate.add_run_options(parser, batch_size=4, max_new_tokens=256)
+    evaluate.add_run_options(parser, batch_size=8, max_new_tokens=256)
     score.add_chair_options(parser, required=True)
-    parser.add_argument("--alpha", type=shared.numbers, default="0.9,0.8,0.7,0.6", metavar="A,A")
+    parser.add_argument(
+        "--held-out", metavar="FOLDER", help="photos to report on; by default a quarter of FOLDER"
+    )
+    parser.add_argument("--alpha", type=shared.numbers, default="0.8,0.7,0.6", metavar="A,A")
     parser.add_argument("--threshold", type=shared.numbers, default="1", metavar="T,T")
-    parser.add_argument("--layers", metavar="all,0-9", help="by default all, and the first third")
+    parser.add_argument("--layers", default="all", metavar="all,0-9")
 
 
 def run(options: argparse.Namespace) -> None:
-    runs = load("attnreal_triton.evaluation.runs", "eval")
     calibration = load("attnreal_triton.evaluation.calibration", "eval")
-    items = evaluate.limited(runs.photos_in(options.photos, options.prompt), options)
-    scorer = score.chair_scorer(options)
-    scorer.check_known([item.image for item in items])
-    vlm = shared.load_vlm(options, runs.process_share()[2])
-    depth = vlm.model.config.get_text_config().num_hidden_layers
-    spans = (options.layers or f"all,0-{max(depth // 3 - 1, 0)}").split(",")
-    variants = calibration.grid(
-        options.alpha, options.threshold, list(map(catalogue.parse_layers, spans))
-    )
-    generation = {"max_new_tokens": options.max_new_tokens, "num_beams": 1}
-    settings = runs.Settings((), variants, generation, options.batch_size, options.seed)
-    if not runs.run(vlm, options.photos, items, options.out, settings):
+    stored = options.out / "calibration.json"
+    if stored.exists() and (result := calibration.read(stored))["version"] == 1:
+        _print(result, options)
+        raise ValueError(
+            f"{options.out} was tuned with no harm check, and is left as it is; give a new folder"
+        )
+    result = _calibrate(calibration, options)
+    if result is None:
         return
-    result = calibration.conclude(vlm, options.out, variants, scorer)
-    if options.json:
-        print(json.dumps(result))
-    else:
-        print(f"{'':24}{'AttnReal alone':30}with the loop guard")
-        print("alpha threshold layers " + " CHAIRi    F1 words looping   " * 2)
-        for index, (variant, row) in enumerate(zip(variants, result["rows"], strict=True)):
-            line = f"{variant.alpha:5g} {variant.threshold:9g} {layer_span(variant.layers):6} "
-            for kind in ("alone", "guarded"):
-                line += "{chair_i:7.1f}{f1:6.1f}{words:6.0f}{looping:8.1f}   ".format(**row[kind])
-            print(line + "<- chosen" * (index == result["best"]))
-        print(f"plot: {options.out / 'calibration.png'}")
+    _print(result, options)
     if result["best"] is None:
         raise ValueError(
-            "no setting lowered CHAIRi without losing F1 or looping, so none was saved"
+            "no setting gave fewer false objects with as many true ones, few repeats and no harm, "
+            "so none was saved"
         )
     if not options.json:
+        print(f"plot: {options.out / 'calibration.png'}")
         print(f"use: --settings {options.out / 'settings.json'}")
+
+
+def _calibrate(calibration: Any, options: argparse.Namespace) -> Any:
+    runs = load("attnreal_triton.evaluation.runs", "eval")
+
+    def photos(folder: str) -> Any:
+        items = evaluate.limited(runs.photos_in(folder, options.prompt), options)
+        scorer.check_known([item.image for item in items])
+        return calibration.Photos(folder, items)
+
+    scorer = score.chair_scorer(options)
+    tuning = photos(options.photos)
+    parts = (
+        (tuning, photos(options.held_out))
+        if options.held_out
+        else calibration.split(tuning, options.seed)
+    )
+    spans = [catalogue.parse_layers(span) for span in options.layers.split(",")]
+    candidates = calibration.grid(options.alpha, options.threshold, spans)
+    generation = {"max_new_tokens": options.max_new_tokens, "num_beams": 1}
+    settings = runs.Settings((), (), generation, options.batch_size, options.seed)
+    load_vlm = functools.partial(shared.load_vlm, options, runs.process_share()[2])
+    return calibration.calibrate(load_vlm, *parts, candidates, scorer, options.out, settings)
+
+
+def _print(result: dict[str, Any], options: argparse.Namespace) -> None:
+    if options.json:
+        print(json.dumps(result))
+        return
+    print(f"{'':44}{'':20}{'objects ÷ stock':^26}")
+    print(f"{'':44}CHAIRi    F1  words  true false equal-recall  repeating")
+    for index, row in enumerate(result["rows"]):
+        chosen = "  <- chosen" * (index == result["best"])
+        print(_line(row), harm.verdict(row["harm"]) + chosen if row["harm"] else chosen)
+    for one in result["one_row"]:
+        print(f"one row, alpha {one['alpha']:g}: {harm.verdict(one['harm'])}")
+    if held_out := result["held_out"]:
+        print(
+            f"On the held-out photos, with one_row_alpha {held_out['methods'][0]['one_row_alpha']}:"
+        )
+        shared.print_summary(held_out["scores"], as_json=False)
+
+
+def _line(row: dict[str, Any]) -> str:
+    label, scores = "no mitigation", row["scores"]
+    if row["methods"]:
+        first = row["methods"][0]
+        label = "+".join(method["name"] for method in row["methods"])
+        label += f" {first['alpha']:g}, threshold {first['threshold']:g}, "
+        label += layer_span(first["layers"])
+    true, false, equal = (
+        shared.figure(scores.get("ratios", {}).get(name))
+        for name in ("true_objects", "false_objects", "false_at_equal_recall")
+    )
+    line = "{:44}{chair_i:6.1f}{f1:6.1f}{words:7.0f}".format(label, **scores)
+    return f"{line}{true:>6}{false:>6}{equal:>13}{shared.figure(scores.get('repeating')):>11}"

@@ -39,24 +39,17 @@ def run(options: argparse.Namespace) -> None:
     for path in options.photos:
         question = [[files.open_picture(path)]], [options.prompt]
         for group in [recipes] if is_sweep else [[recipe] for recipe in recipes]:
-            variants = (
-                [methods[0] if methods else AttnReal(1.0) for _, methods in group]
-                if is_sweep
-                else []
-            )
+            asked = [methods or [AttnReal(1.0)] * is_sweep for _, methods in group]
             generation: dict[str, Any] = {"max_new_tokens": options.max_new_tokens}
             if not options.json:
                 _heading(path, group[0][0], options, len(recipes))
                 generation["streamer"] = vlm.streamer(lambda text: print(text, end="", flush=True))
-            answers = answer(
-                vlm, *question, () if is_sweep else group[0][1], variants, **generation
-            )
+            answers = [found for [found] in answer(vlm, *question, asked, **generation)]
             for index, ((label, methods), found) in enumerate(zip(group, answers, strict=True)):
                 if options.json:
                     record = {"photo": path, "model": options.model, "method": label}
-                    record.update(
-                        settings=catalogue.describe(methods), text=found.text, cut_off=found.cut_off
-                    )
+                    record.update(settings=catalogue.describe(methods), text=found.text)
+                    record.update(ended=found.ended, cut_off=found.ended == "limit")
                     print(json.dumps(record), flush=True)
                     continue
                 if index:

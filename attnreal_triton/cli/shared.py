@@ -35,15 +35,18 @@ def device(text: str) -> str:
     return text
 
 
-def add_model_options(parser: argparse.ArgumentParser, max_new_tokens: int) -> None:
+def add_model_options(
+    parser: argparse.ArgumentParser, max_new_tokens: int, has_own_task: bool = False
+) -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="hub name or folder (%(default)s)")
     parser.add_argument("--revision", help="of a model on the hub")
     parser.add_argument("--device", type=device, help="by default the GPU, if there is one")
-    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"))
     parser.add_argument(
         "--no-tiles", action="store_true", help="show a photo as one tile: much faster"
     )
-    parser.add_argument("--prompt", default=DEFAULT_PROMPT)
+    if not has_own_task:
+        parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"))
+        parser.add_argument("--prompt", default=DEFAULT_PROMPT)
     parser.add_argument("--max-new-tokens", type=positive, default=max_new_tokens, metavar="N")
 
 
@@ -55,7 +58,7 @@ def add_method_options(parser: argparse.ArgumentParser, several: bool = False) -
     )
     choice.add_argument("--settings", metavar="FILE", help="from `attnreal calibrate`")
     parser.add_argument(
-        "--alpha", type=numbers, metavar="A", help=f"AttnReal as in the paper{more}"
+        "--alpha", type=numbers, metavar="A", help=f"alone, AttnReal as in the paper{more}"
     )
     parser.add_argument(
         "--set", action="append", default=[], metavar="[METHOD.]NAME=VALUE",
@@ -68,7 +71,7 @@ def recipes(options: argparse.Namespace) -> list[tuple[str, tuple[Method, ...]]]
     if options.settings:
         if options.alpha or options.set:
             raise ValueError("--settings holds all settings; edit the file, or use --method")
-        return [("settings", catalogue.load_settings(options.settings))]
+        return [("settings", catalogue.load_settings(options.settings, options.model))]
     names = (options.method or ("attnreal" if options.alpha or options.set else "default")).split(
         ","
     )
@@ -78,7 +81,10 @@ def recipes(options: argparse.Namespace) -> list[tuple[str, tuple[Method, ...]]]
         for name, methods in zip(
             names, catalogue.parse(names, assignments, options.model), strict=True
         ):
-            found[name if alpha is None else name.replace("attnreal", f"alpha {alpha:g}")] = methods
+            if alpha is not None:
+                name = name.replace("anchored", f"anchored {alpha:g}")
+                name = name.replace("attnreal", f"alpha {alpha:g}")
+            found[name] = methods
     return list(found.items())
 
 
@@ -89,15 +95,21 @@ def one_recipe(options: argparse.Namespace) -> tuple[Method, ...]:
     return methods
 
 
-def load_vlm(options: argparse.Namespace, device: str | None = None) -> Any:
+def load_vlm(
+    options: argparse.Namespace, device: str | None = None, dtype: str | None = None
+) -> Any:
     logging = load("transformers.utils.logging", "models")
     logging.set_verbosity_error()
     if not sys.stderr.isatty():
         logging.disable_progress_bar()
     return load("attnreal_triton.hf.vlm", "models").VLM.load(
         options.model, revision=options.revision, device=options.device or device,
-        dtype=options.dtype, tiles=not options.no_tiles,
+        dtype=dtype or options.dtype, tiles=not options.no_tiles,
     )  # fmt: skip
+
+
+def figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}"
 
 
 def print_summary(summary: dict[str, Any], as_json: bool) -> None:
@@ -105,13 +117,16 @@ def print_summary(summary: dict[str, Any], as_json: bool) -> None:
         print(json.dumps(summary))
         return
     difference = summary.get("difference")
-    print(f"{'':10}{'score':>8}  95% interval" + ("     difference, paired" if difference else ""))
+    print(f"{'':14}{'score':>8}  95% interval" + ("     difference, paired" if difference else ""))
     for name, (low, high) in summary["intervals"].items():
-        line = f"{name:10}{summary[name]:8.2f}  {f'{low:.1f} to {high:.1f}':17}"
+        line = f"{name:14}{summary[name]:8.2f}  {f'{low:.1f} to {high:.1f}':17}"
         if difference:
             line += "{:+.2f} ({:+.1f} to {:+.1f})".format(
                 difference[name], *difference["intervals"][name]
             )
         print(line.rstrip())
+    ratios = summary.get("ratios", {"intervals": {}})
+    for name, (low, high) in ratios["intervals"].items():
+        print(f"{name} ÷ the other's: {figure(ratios[name])} ({figure(low)} to {figure(high)})")
     unreadable = f"; {summary['unreadable']} unreadable, left out" if summary["unreadable"] else ""
     print(f"{summary['count']} answers{unreadable}")

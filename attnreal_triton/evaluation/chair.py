@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from .. import files
 from ..extras import load
-from . import downloads, records
+from . import downloads, equal_recall, records
+from .equal_recall import FirstMention
 from .records import Record
 from .statistics import Counts, Scores, f1, ratio
 
@@ -38,6 +41,19 @@ _DETERMINERS = {"a", "an", "the", "his", "her", "its", "their"}
 _WORD = re.compile(r"\w+(?:(?:[-/]|'s-|'(?=t\b))\w+)*|[^\w\s]")
 
 
+@dataclass
+class ChairScores(Scores):
+    mentions: dict[str, list[FirstMention]] = field(default_factory=dict)
+
+    def summary(self, against: Scores | None = None) -> dict[str, Any]:
+        """With `against`, also the `ratios` of true and false objects to that run's."""
+        summary = super().summary(against)
+        if isinstance(against, ChairScores):
+            sides = ([side.mentions[key] for key in sorted(self.items)] for side in (self, against))
+            summary["ratios"] = equal_recall.compare(*sides)
+        return summary
+
+
 class Chair:
     """`truth` is COCO's instances and captions files, or a JSON map of image id to classes."""
 
@@ -59,16 +75,26 @@ class Chair:
 
     def objects(self, caption: str) -> list[str]:
         """The class of each mention, in order."""
-        tokens = _WORD.findall(caption.lower().replace("\u2019", "'"))
+        return [name for name, _ in self._mentions(caption)]
+
+    def _mentions(self, caption: str) -> list[tuple[str, int]]:
+        """Each with the count of the caption's words up to its end."""
+        text = caption.lower().replace("\u2019", "'")
+        matches = list(_WORD.finditer(text))
+        tokens = [match[0] for match in matches]
         words = [self._base_form(*pair) for pair in zip(tokens, ["", *tokens], strict=False)]
         units, at = [], 0
         while at < len(words):
             pair = _PAIRS.get(" ".join(words[at : at + 2]))
-            units.append(pair or words[at])
-            at += 2 if pair else 1
-        if "toilet" in units:
-            units = [unit for unit in units if unit != "seat"]
-        return [self.classes[unit] for unit in units if unit in self.classes]
+            unit, at = (pair, at + 2) if pair else (words[at], at + 1)
+            units.append((unit, matches[at - 1].start()))
+        has_toilet = any(unit == "toilet" for unit, _ in units)
+        starts = [match.start() for match in re.finditer(r"\S+", text)]
+        return [
+            (self.classes[unit], bisect.bisect(starts, place))
+            for unit, place in units
+            if unit in self.classes and not (has_toilet and unit == "seat")
+        ]
 
     def _base_form(self, word: str, previous: str) -> str:
         if word in _WORDNET:
@@ -88,10 +114,17 @@ class Chair:
     def score(self, captions: list[Record]) -> Scores:
         indexed = records.by_id(captions)
         self.check_known([key for key, record in indexed.items() if not record.get("error")])
-        return Scores.of(indexed, self._count, _formula)
+        firsts = {}
 
-    def _count(self, key: str, record: Record) -> Counts:
-        mentions, truth = self.objects(records.field(record, "text")), self.truth[key]
+        def count(key: str, record: Record) -> Counts:
+            mentions, truth = self._mentions(records.field(record, "text")), self.truth[key]
+            earliest = dict(reversed(mentions)).items()
+            firsts[key] = [FirstMention(words, name in truth) for name, words in earliest]
+            return self._count([name for name, _ in mentions], truth)
+
+        return ChairScores(**vars(Scores.of(indexed, count, _formula)), mentions=firsts)
+
+    def _count(self, mentions: list[str], truth: set[str]) -> Counts:
         invented = sum(name not in truth for name in mentions)
         return {
             "mentions": len(mentions),
@@ -140,6 +173,8 @@ def _formula(total: Counts) -> dict[str, Any]:
         "precision": precision,
         "recall": recall,
         "f1": f1(precision, recall),
+        "true_objects": total["hits"] / total["items"],
+        "false_objects": (total["named"] - total["hits"]) / total["items"],
     }
 
 

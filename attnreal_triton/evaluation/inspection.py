@@ -38,7 +38,7 @@ def attention(
                 max_new_tokens=max_new_tokens,
             )
         assert handle.trace is not None
-        return vlm.answers(sequences, inputs)[0], handle.trace
+        return vlm.answers(sequences, inputs, handle.endings)[0], handle.trace
 
     (_, plain), (answer, trace) = traced([AttnReal(1.0)]), traced(methods)
     lines = _wrapped([vlm.processor.tokenizer.decode([token]) for token in answer.tokens])

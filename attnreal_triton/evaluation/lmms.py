@@ -37,7 +37,7 @@ class AttnRealModel(lmms):
         super().__init__()
         pairs = [f"{name}={value}" for name, value in assignments.items()]
         self.methods = (
-            catalogue.load_settings(settings)
+            catalogue.load_settings(settings, pretrained)
             if settings
             else catalogue.parse([method], pairs, pretrained)[0]
         )
@@ -76,9 +76,8 @@ class AttnRealModel(lmms):
         options = {name: generation[name] for name in names if generation.get(name) is not None}
         options = {"max_new_tokens": 512, "do_sample": samples, **options}
         stops = generation.get("until") or []
-        texts = [
-            found.text for found in answer(self.vlm, pictures, questions, self.methods, **options)
-        ]
+        [answers] = answer(self.vlm, pictures, questions, [self.methods], **options)
+        texts = [found.text for found in answers]
         # A blank line is lmms-eval's stand-in for "no stop given", and would cut captions short.
         for stop in {stops} - {"\n\n"} if isinstance(stops, str) else set(stops) - {"\n\n", ""}:
             texts = [text.split(stop)[0] for text in texts]

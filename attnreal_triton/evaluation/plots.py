@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,53 +22,35 @@ def layer_span(layers: Sequence[int] | None) -> str:
     return "all" if layers is None else f"{layers[0]}-{layers[-1]}"
 
 
-def trade_off(rows: list[dict[str, Any]], best: int | None, most_looping: float) -> Any:
-    """Hallucination against F1, one line for each threshold and layer range."""
-    drawing = figure(11, 4.6)
-    panels = drawing.subplots(1, 2, sharex=True, sharey=True)
+def trade_off(rows: list[dict[str, Any]], best: int | None, fewest_true: float) -> Any:
+    """False against true objects, one line for each threshold and layer range."""
+    drawing = figure(8, 4.6)
+    axes = drawing.subplots()
 
     def family(row: dict[str, Any]) -> str:
-        settings = row["settings"]
+        settings = row["methods"][0]
         return f"threshold {settings['threshold']:g}, layers {layer_span(settings['layers'])}"
 
-    for axes, kind, title in zip(
-        panels, ("alone", "guarded"), ("AttnReal", "With the loop guard"), strict=True
-    ):
-        origin = (rows[0]["alone"]["chair_i"], rows[0]["alone"]["f1"])
-        for label, group in itertools.groupby(rows[1:], family):
-            members = list(group)
-            points = [(row[kind]["chair_i"], row[kind]["f1"]) for row in members]
-            [line] = axes.plot(
-                *zip(origin, *points, strict=True), "o-", label=label, markersize=4, linewidth=1
-            )
-            for row, point in zip(members, points, strict=True):
-                axes.annotate(
-                    f"{row['settings']['alpha']:g}", point, (4, 4), textcoords="offset points",
-                    fontsize=8, color=line.get_color(),
-                )  # fmt: skip
-        looping = [row[kind] for row in rows if row[kind]["looping"] > most_looping]
-        axes.scatter(
-            [one["chair_i"] for one in looping],
-            [one["f1"] for one in looping],
-            70,
-            RED,
-            marker="x",
-            label=f"over {most_looping:g}% of captions loop",
-            zorder=3,
-        )
-        axes.scatter(*origin, 60, "black", marker="s", label="no mitigation", zorder=3)
-        axes.set(title=title, xlabel="CHAIRi, % (lower is better)")
+    def point(row: dict[str, Any]) -> list[float]:
+        ratios = [
+            row["scores"]["ratios"][name] for name in ("false_at_equal_recall", "true_objects")
+        ]
+        return [math.nan if ratio is None else ratio for ratio in ratios]
+
+    for label, group in itertools.groupby(rows[1:], family):
+        members = list(group)
+        [line] = axes.plot(*zip(*map(point, members), strict=True), "o-", label=label, linewidth=1)
+        for row in members:
+            axes.annotate(
+                f"{row['methods'][0]['alpha']:g}", point(row), (6, 6), textcoords="offset points",
+                fontsize=8, color=line.get_color(),
+            )  # fmt: skip
+    if harmful := [point(row) for row in rows if row["harm"] and not row["harm"]["passes"]]:
+        axes.scatter(*zip(*harmful, strict=True), 90, RED, marker="x", label="does harm", zorder=3)
     if best is not None:
-        chosen = rows[best]["guarded"]
-        panels[1].scatter(
-            chosen["chair_i"],
-            chosen["f1"],
-            260,
-            "none",
-            marker="o",
-            edgecolors="black",
-            label="chosen",
-        )
-    panels[0].set_ylabel("F1, % (higher is better)")
-    drawing.legend(*panels[1].get_legend_handles_labels(), loc="outside right center", fontsize=9)
+        axes.scatter(*point(rows[best]), 260, "none", edgecolors="black", label="chosen")
+    axes.scatter(1, 1, 60, "black", marker="s", label="no mitigation")
+    axes.axhline(fewest_true, color=GREY, linestyle=":", label="fewest true objects allowed")
+    axes.set(xlabel="false objects at equal recall ÷ stock", ylabel="true objects ÷ stock")
+    drawing.legend(loc="outside right center", fontsize=9)
     return drawing

@@ -71,7 +71,7 @@ def shortened(records: list[Record], words: int) -> list[Record]:
         kept = [] if record.get("error") else field(record, "text").split()
         if len(kept) <= words:
             return record
-        return {**record, "caption": " ".join(kept[:words]), "cut_off": True}
+        return {**record, "caption": " ".join(kept[:words]), "cut_off": True, "ended": "limit"}
 
     return [cut(record) for record in records]
 

@@ -22,15 +22,13 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from .. import __version__, files
-from ..hf.method import Method
 from ..hf.vlm import VLM
 from ..methods import catalogue
-from ..methods.answering import answer
-from ..methods.attnreal import AttnReal
+from ..methods.answering import Recipe, answer
 from . import records
 from .records import Record
 
-FORMAT, VERSION = "attnreal-run", 1
+FORMAT, VERSION = "attnreal-run", 2
 PICTURE_SUFFIXES = {
     ".jpg",
     ".jpeg",
@@ -54,8 +52,8 @@ class Item(NamedTuple):
 
 @dataclass(frozen=True)
 class Settings:
-    methods: Sequence[Method] = ()
-    variants: Sequence[AttnReal] = ()  # each item is answered under each, on a shared prompt
+    methods: Recipe = ()
+    variants: Sequence[Recipe] = ()  # each item is answered under each, with `methods` added
     generation: dict[str, Any] = field(default_factory=lambda: {"max_new_tokens": 512})
     batch_size: int = 8
     seed: int = 0
@@ -93,12 +91,17 @@ def process_share() -> tuple[int, int, str | None]:
 
 
 def run(
-    vlm: VLM, photos: files.PathLike, items: list[Item], out: files.PathLike, settings: Settings
+    vlm: VLM,
+    photos: files.PathLike,
+    items: list[Item],
+    out: files.PathLike,
+    settings: Settings,
+    is_alone: bool = False,
 ) -> bool:
     """Do this process's share. True if the run is finished and this process should report it."""
     if settings.batch_size < 1:
         raise ValueError(f"batch_size must be 1 or more, not {settings.batch_size}")
-    out, (rank, processes, _) = Path(out), process_share()
+    out, (rank, processes, _) = Path(out), (0, 1, None) if is_alone else process_share()
     parts, answers = out / "parts", out / "answers.jsonl"
     if (
         out.is_dir()
@@ -154,11 +157,11 @@ def _answer_batch(
             vlm,
             [[picture] for picture in pictures.values()],
             [items[at].question for at in pictures],
-            settings.methods,
-            settings.variants,
+            [(*variant, *settings.methods) for variant in settings.variants or [()]],
             **settings.generation,
         )
-    seconds, remaining = round((time.perf_counter() - began) / len(items), 3), iter(found)
+    seconds = round((time.perf_counter() - began) / len(items), 3)
+    remaining = [iter(answers) for answers in found]
     for index, item in enumerate(items):
         base = {"image_id": records.image_id(item.image), **item._asdict()}
         base = {name: value for name, value in base.items() if value is not None}
@@ -167,11 +170,12 @@ def _answer_batch(
             if index in errors:
                 yield {**record, "error": errors[index]}
             else:
-                text, tokens, cut_off = next(remaining)
+                text, tokens, ended = next(remaining[variant])
                 yield {
                     **record,
                     "caption": text,
-                    "cut_off": cut_off,
+                    "ended": ended,
+                    "cut_off": ended == "limit",
                     "tokens": tokens,
                     "seconds": seconds,
                 }
@@ -186,7 +190,7 @@ def _identity(vlm: VLM, items: list[Item], settings: Settings) -> dict[str, Any]
         "tiles": getattr(vlm.processor.image_processor, "do_image_splitting", None),
         **asdict(settings),
         "methods": catalogue.describe(settings.methods),
-        "variants": catalogue.describe(settings.variants),
+        "variants": [catalogue.describe(variant) for variant in settings.variants],
         "items": items,
     }
     return json.loads(json.dumps(identity))
@@ -197,7 +201,7 @@ def _open_run(path: Path, identity: dict[str, Any]) -> None:
     versions["attnreal-triton"] = __version__
     header = {"format": FORMAT, "version": VERSION, "versions": [], **identity}
     if path.exists():
-        header = files.read_versioned(path, FORMAT, VERSION)
+        header = read_header(path)
         for name, value in identity.items():
             if header.get(name) != value:
                 change = "" if name == "items" else f" ({header.get(name)} then, {value} now)"
@@ -205,6 +209,23 @@ def _open_run(path: Path, identity: dict[str, Any]) -> None:
                     f"{path.parent} was started with other {name}{change}; "
                     "resume with the same settings, or give a new folder"
                 )
-    if versions not in header["versions"]:
-        header["versions"].append(versions)
-        files.write_json(path, header)
+        if path.with_name("answers.jsonl").exists():
+            return
+        has_guard = any(method["name"] == "guard" for method in header["methods"])
+        if header["version"] == 1 and has_guard and any(path.parent.glob("parts/*.jsonl")):
+            raise ValueError(
+                f"{path.parent} was started under a guard that ended answers differently; "
+                "finish it with attnreal-triton 0.1.0, or give a new folder"
+            )
+    if versions not in header["versions"] or header["version"] != VERSION:
+        header["versions"] += [versions] * (versions not in header["versions"])
+        files.write_json(path, {**header, "version": VERSION})
+
+
+def read_header(path: files.PathLike) -> dict[str, Any]:
+    """A `run.json` in today's form. `version` still says which one it was written in."""
+    header = files.read_versioned(path, FORMAT, VERSION)
+    if header["version"] == 1:  # a variant was one method, and the guard had fewer settings
+        header["variants"] = [[variant] for variant in header["variants"]]
+        header["methods"] = catalogue.describe(catalogue.rebuilt(header["methods"]))
+    return header

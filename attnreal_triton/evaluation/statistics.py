@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,8 @@ from . import records
 from .records import Record
 
 RESAMPLES = 2000
+_BETWEEN_SENTENCES = re.compile(r"[.!?][\"'\u201d\u2019)*]*\s|[\n\u3002\uff01\uff1f]")
+_WORD = re.compile(r"[\u3040-\u9fff]|[^\s\u3040-\u9fff]+")  # an ideograph counts as one
 Counts = dict[str, Any]  # a number for one item; an array of sums over resampled items
 Formula = Callable[[Counts], dict[str, Any]]
 
@@ -31,6 +33,23 @@ def loops(text: str) -> bool:
     words = text.lower().split()
     grams = list(zip(words, words[1:], words[2:], words[3:], strict=False))
     return 2 * len(set(grams)) < len(grams)
+
+
+def repeats_a_sentence(text: str) -> bool:
+    """A sentence or line of four words or more comes twice, whatever its case and punctuation."""
+    sentences = [
+        "".join(filter(str.isalnum, sentence)).casefold()
+        for sentence in _BETWEEN_SENTENCES.split(text)
+        if len(_WORD.findall(sentence)) >= 4 and any(map(str.isalpha, sentence))
+    ]
+    return len(set(sentences)) < len(sentences)
+
+
+def resamples(items: int) -> Iterator[Any]:
+    """How often each item is drawn, for each resample. Equal calls give equal draws."""
+    random = numpy.random.default_rng(0)
+    for _ in range(RESAMPLES):
+        yield numpy.bincount(random.integers(items, size=items), minlength=items)
 
 
 def is_cut_off(record: Record) -> bool:
@@ -58,7 +77,12 @@ class Scores:
             if not record.get("error"):
                 text = records.field(record, "text")
                 own = {"items": 1, "words": len(text.split()), "loops": loops(text)}
-                items[key] = {**count(key, record), **own, "cut_off": is_cut_off(record)}
+                own.update(repeats=repeats_a_sentence(text), cut_off=is_cut_off(record))
+                items[key] = {
+                    **count(key, record),
+                    **own,
+                    "guarded": record.get("ended") == "guard",
+                }
         if not items:
             raise ValueError("there is no answer to score")
         return cls(items, formula, len(answers) - len(items))
@@ -88,9 +112,8 @@ class Scores:
         return summary
 
     def _estimate(self, keys: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
-        table, random = self._table(keys), numpy.random.default_rng(0)
-        draws = (random.integers(len(keys), size=len(keys)) for _ in range(RESAMPLES))
-        sums = numpy.stack([numpy.bincount(draw, minlength=len(keys)) @ table for draw in draws], 1)
+        table = self._table(keys)
+        sums = numpy.stack([weights @ table for weights in resamples(len(keys))], 1)
         return self._figures(table.sum(0)), self._figures(sums)
 
     def _table(self, keys: list[str]) -> Any:
@@ -102,7 +125,9 @@ class Scores:
             **self.formula(total),
             "words": total["words"] / total["items"],
             "looping": ratio(total["loops"], total["items"]),
+            "repeating": ratio(total["repeats"], total["items"]),
             "cut_off": ratio(total["cut_off"], total["items"]),
+            "guarded": ratio(total["guarded"], total["items"]),
         }
 
 

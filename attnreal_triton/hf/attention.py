@@ -10,24 +10,15 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
-from ..layout import TokenLayout
 from ..ops import checks, dispatch, recent
 from ..ops.call import BOTTOM_RIGHT, FEW_QUERIES, NOT_CAUSAL, Call, Layer, Plan
 from .cache import Pair, TwoPartLayer
 from .method import Rule, UnsupportedError
+from .scene import Scene
 from .trace import Trace
 
 NAME = "attnreal"  # transformers treats names with "flash" or "sdpa" in them specially
 PADDING_ONLY = torch.uint8  # marks a mask that leaves causality to the attention function
-
-
-class Scene(NamedTuple):
-    """What attention must know about the rows that the decoder is running."""
-
-    layout: TokenLayout
-    rules: list[Rule]
-    knows_padding: bool = True  # the layout hides it
-    is_second_view: bool = False  # some rows are a second branch
 
 
 class _Settings(NamedTuple):

@@ -22,13 +22,17 @@ if TYPE_CHECKING:  # methods import this module, and must not import transformer
 
 
 class Branch:
+    """The main prompt itself, run and stored once. Only its rules set this branch apart."""
+
+
+class PrefilledBranch(Branch):
     def prefill(self, main: Prompt, cache: PromptCache, run: Prefill) -> tuple[Tensor, Prompt]:
         """Add this branch to `cache`, whose rows become (prompt, branch): (logits, its prompt)."""
         raise NotImplementedError
 
 
 @dataclass
-class OtherPrompt(Branch):
+class OtherPrompt(PrefilledBranch):
     """A prompt of its own, no longer than the main one."""
 
     prompt: Prompt
@@ -47,7 +51,7 @@ class OtherPrompt(Branch):
 
 
 @dataclass
-class WithoutImage(Branch):
+class WithoutImage(PrefilledBranch):
     """The prompt with its visual tokens taken out, at the decoder's door."""
 
     def prefill(self, main: Prompt, cache: PromptCache, run: Prefill) -> tuple[Tensor, Prompt]:
@@ -71,7 +75,7 @@ class WithoutImage(Branch):
 
 
 @dataclass
-class ReplacedTokens(Branch):
+class ReplacedTokens(PrefilledBranch):
     """The main prompt with the chosen embeddings replaced by `filler`."""
 
     tokens: Tensor
@@ -86,7 +90,7 @@ class ReplacedTokens(Branch):
 
 
 @dataclass
-class HiddenTokens(Branch):
+class HiddenTokens(PrefilledBranch):
     """Shares the keys through the last visual token, and recomputes the rest without `tokens`."""
 
     tokens: Tensor

@@ -123,8 +123,12 @@ class TwoPartLayer(CacheLayerMixin):
         for buffer in self.buffers:
             buffer[:, :, self.length :] = 0  # stock attention masks unused slots, but not NaN
         self.fixed_length = torch.tensor(self.length, device=self.buffers[0].device)
-        for tensor in (*self.buffers, *(self.prefix or ()), self.fixed_length):
-            torch._dynamo.mark_static_address(tensor)
+        self._mark_addresses()
+
+    def _mark_addresses(self) -> None:
+        if self.fixed_length is not None:
+            for tensor in (*self.buffers, *(self.prefix or ()), self.fixed_length):
+                torch._dynamo.mark_static_address(tensor)
 
     def overlay(self, cut: int, is_shared: Tensor) -> TwoPartLayer:
         return _Overlay(self, cut, is_shared)
@@ -163,17 +167,23 @@ class TwoPartLayer(CacheLayerMixin):
             return
         self.writers = None
         keys, values = self.tail()
-        if self.prefix is None and self.is_read_directly:
+        if self.prefix is None and self.is_read_directly and self.fixed_length is None:
             self.prefix, self.length = (keys.contiguous(), values.contiguous()), 0
             self.buffers = [part[:, :, :0] for part in self.buffers]
         self.buffers = [part.repeat_interleave(repeats, 0) for part in self.buffers]
+        self._mark_addresses()
 
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.prefix is not None:
             copies = len(self.buffers[0]) // len(self.prefix[0])
             rows = torch.arange(len(self.buffers[0]), device=self.prefix[0].device)[indices]
-            self.prefix = (self.prefix[0][rows // copies], self.prefix[1][rows // copies])
+            prompts, counts = (rows // copies).unique_consecutive(return_counts=True)
+            if len(counts.unique()) > 1:  # a shared prompt serves equal runs of rows
+                prompts = rows // copies
+            if prompts.tolist() != list(range(len(self.prefix[0]))):
+                self.prefix = (self.prefix[0][prompts], self.prefix[1][prompts])
         self.buffers, self.writers = [part[indices] for part in self.buffers], None
+        self._mark_addresses()
 
     def crop(self, tokens_to_remove: int) -> None:
         self.writers = None
@@ -233,7 +243,6 @@ class PromptCache(Cache):
         super().__init__(layers=layers)
         self.max_new_tokens = max_new_tokens
         self.is_driven = False  # true while our attention, which knows of prefixes, is the reader
-        self.branch_rows: Tensor | None = None  # [2, sequences]: each one's row in either branch
 
     @property
     def is_compileable(self) -> bool:
@@ -258,18 +267,12 @@ class PromptCache(Cache):
 
     def fan_out(self, prompts: int, copies: int) -> None:
         """Give each prompt `copies` sequences."""
+        repeat_rows(self, prompts, copies)
         for layer in self.layers:
-            if isinstance(layer, TwoPartLayer):
-                layer.batch_repeat_interleave(copies)
-                if self.max_new_tokens is not None:
-                    layer.fix(self.max_new_tokens)
-            elif copies > 1:
-                layer.reorder_cache(torch.arange(prompts).repeat_interleave(copies))
+            if isinstance(layer, TwoPartLayer) and self.max_new_tokens is not None:
+                layer.fix(self.max_new_tokens)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        if self.branch_rows is not None:  # a beam takes both its branches along
-            rows = self.branch_rows.to(beam_idx.device)
-            beam_idx = rows.new_empty(rows.numel()).index_put_((rows,), rows[:, beam_idx])
         moves: dict[Any, _Move] = {}
         for layer in self.layers:
             if isinstance(layer, TwoPartLayer):
@@ -279,6 +282,39 @@ class PromptCache(Cache):
 
     def __iter__(self) -> Any:
         return DynamicCache.__iter__(self)
+
+
+def repeat_rows(cache: Any, rows: int, repeats: int) -> None:
+    """Repeat each of the `rows` of any kind of cache."""
+    for layer in cache.layers:
+        if isinstance(layer, TwoPartLayer):
+            layer.batch_repeat_interleave(repeats)
+        elif repeats > 1:
+            _reorder_stock_layer(layer, torch.arange(rows).repeat_interleave(repeats))
+
+
+def select_rows(cache: Any, rows: Tensor) -> None:
+    for layer in cache.layers:
+        if isinstance(layer, TwoPartLayer):
+            layer.batch_select_indices(rows.cpu())
+        else:
+            _reorder_stock_layer(layer, rows)
+
+
+def can_crop(cache: Any) -> bool:
+    """Windows and recurrent states have forgotten what cropping would bring back."""
+    return all(
+        isinstance(layer, CacheLayerMixin) and layer.is_croppable and not layer.is_sliding
+        for layer in cache.layers
+    )
+
+
+def _reorder_stock_layer(layer: Any, rows: Tensor) -> None:
+    """Reordering is the one change of rows that every kind of layer has."""
+    layer.reorder_cache(rows)
+    if layer.is_compileable and getattr(layer, "keys", None) is not None:
+        for part in (layer.keys, layer.values):
+            torch._dynamo.mark_static_address(part)
 
 
 def _fits(layer: Any, keep_windows: bool) -> bool:

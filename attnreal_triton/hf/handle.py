@@ -17,15 +17,19 @@ from ..layout import TokenLayout
 from ..ops import backends, checks
 from . import anatomy, refusals
 from .anatomy import CACHE
-from .attention import NAME, Scene, Step
+from .attention import NAME, Step
+from .branches import Branch
 from .cache import PromptCache
-from .contrast import Contrast
-from .method import Method, Rule, TwoBranchMethod, UnsupportedError
+from .cast import Cast, in_one_row
+from .endings import HeldStream
+from .method import Ending, Method, UnsupportedError
 from .request import Prompt, Request
-from .run import Captured, Run, rules_for_rows
+from .run import Captured, Run
+from .scene import Scene, rules_for_rows
 from .trace import Trace
 
 _NOT_INPUTS = {"cache", "past_key_values", "use_cache", "kwargs", "logits_to_keep"}
+_PLAIN_MODES = {"greedy_search", "sample", "beam_search", "beam_sample"}
 
 
 class _Thread(threading.local):
@@ -38,9 +42,14 @@ class _Thread(threading.local):
         return _Thread, ()
 
 
-def _extend(arguments: dict[str, Any], name: str, kind: Any, ours: Sequence[Any]) -> None:
-    if any(ours):
-        arguments[name] = kind([*(arguments.get(name) or []), *filter(None, ours)])
+class _Processor:
+    """transformers reads the signature of `__call__` at each step: slow, for a function."""
+
+    def __init__(self, process: Callable[[Tensor, Tensor], Tensor]) -> None:
+        self.process = process
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        return self.process(input_ids, scores)
 
 
 class Handle:
@@ -68,19 +77,13 @@ class Handle:
                 "a method is already applied to this model: remove() it, or give all methods to "
                 "one apply()"
             )
-        for method in methods:
-            if not isinstance(method, Method):
-                raise TypeError(f"{method!r} is not a method; pass one such as AttnReal(alpha=0.9)")
-        two_branch = [method for method in methods if isinstance(method, TwoBranchMethod)]
-        if len(two_branch) > 1:
-            raise UnsupportedError("only one method at a time can have a second branch")
+        layers = decoder.config.num_hidden_layers
+        self._cast, self._one_row = Cast.of(methods, layers), Cast.of(in_one_row(methods), layers)
         self.methods, self.processor = tuple(methods), processor
         self.trace = Trace() if trace else None
-        self._two_branch = two_branch[0] if two_branch else None
+        self.acted: tuple[Method, ...] = ()  # the form that the methods took in the latest call
+        self.endings: list[Ending] = []  # why each sequence of the latest call ended
         self._share_prompt, self._backend = share_prompt, backend
-        self._rules = [Rule()] * decoder.config.num_hidden_layers
-        for method in methods:
-            self._rules = method.rules(self._rules)
         self._variants = variants
         self._thread = _Thread()
         self._calls = 0
@@ -100,8 +103,6 @@ class Handle:
             decoder.register_forward_hook(self._after_decoder, with_kwargs=True, always_call=True),
             model.register_forward_pre_hook(self._before_model, with_kwargs=True, prepend=True),
         ]
-        if self._two_branch:
-            self._hooks.append(generator.register_forward_hook(self._after_generator))
         self._patched: list[tuple[Any, str, Any]] = []
         self._stock: dict[str, Any] = {}
         self._patch(model, "attnreal", self)
@@ -109,6 +110,10 @@ class Handle:
             self._patch(model, "generate", self._generate)
             self._patch(generator, "_expand_inputs_for_generation", self._expand)
             self._patch(generator, "_prefill", self._prefill)
+            self._patch(generator, "_update_model_kwargs_for_generation", self._after_forward)
+            self._patch(generator, "_reorder_cache", self._reorder_cache)
+            self._patch(generator, "_get_logits_processor", self._logits_processors)
+            self._patch(generator, "_get_candidate_generator", self._drafter)
             self._patch(generator, "init_continuous_batching", refusals.continuous_batching)
             self._generate_signature = inspect.signature(self._stock["generate"])
             self._input_names = set(inspect.signature(model.forward).parameters) - _NOT_INPUTS
@@ -152,30 +157,31 @@ class Handle:
         if self._thread.run is not None or not self._hooks:  # drafting for itself, or removed
             return self._stock["generate"](**arguments)
         request = self._request(arguments, images, layout)
-        refusals.check_call(request, arguments, self._two_branch is not None)
-        contrast = None
-        if self._two_branch is not None:
-            with torch.no_grad():
-                branch = self._two_branch.second_branch(request)
-            contrast = Contrast(self._two_branch, branch, (request.config.num_beams or 1) > 1)
-        processors = [*(method.logits_processor(request) for method in self.methods), contrast]
-        criteria = [method.stopping_criterion(request) for method in self.methods]
-        _extend(arguments, "logits_processor", LogitsProcessorList, processors)
-        _extend(arguments, "stopping_criteria", StoppingCriteriaList, criteria)
+        refusals.check_call(request, arguments)
+        cast, branch = self._form(request, arguments.get(CACHE))
         if self.trace is not None:
             self.trace = Trace()
-        run = Run(
-            self.parts,
-            request,
-            self._rules,
-            self.trace,
-            self._share_prompt,
-            contrast,
-            self._variants,
-        )
-        result = self._drive(run, arguments)
-        run.finish(result)
+        run = Run(self.parts, request, cast, self.trace, self._share_prompt, branch, self._variants)
+        endings = run.decoding.endings
+        if endings.guard is not None and not endings.ends:
+            criteria = [*(arguments.get("stopping_criteria") or []), endings.has_ended]
+            arguments["stopping_criteria"] = StoppingCriteriaList(criteria)
+        if endings.guard is not None and arguments.get("streamer") is not None:
+            arguments["streamer"] = HeldStream(arguments["streamer"], endings)
+        self.acted = cast.methods
+        result, self.endings = run.finish(self._drive(run, arguments))
         return result
+
+    def _form(self, request: Request, cache: Any) -> tuple[Cast, Branch | None]:
+        """The methods with their second branch, or in one row where that cannot run."""
+        if self._cast.two_branch is None:
+            return self._cast, None
+        reason = refusals.against_two_rows(request, cache)
+        with torch.no_grad():
+            branch = None if reason else self._cast.two_branch.second_branch(request)
+        if branch is None and self._one_row.two_branch is not None:
+            raise UnsupportedError(reason or "the method gave no second branch")
+        return self._one_row if branch is None else self._cast, branch
 
     def _request(self, arguments: dict[str, Any], images: Any, layout: Any) -> Request:
         if layout is not None and not isinstance(layout, TokenLayout):
@@ -186,9 +192,10 @@ class Handle:
         known = vars(self.parts.generator.generation_config)
         settings = {name: value for name, value in arguments.items() if name in known}
         config, _ = self.parts.generator._prepare_generation_config(config, **settings)
-        return Request(
-            self.parts.model, self.processor, inputs, images, layout, config, self._capture
-        )
+        mode = config.get_generation_mode(arguments.get("assistant_model")).value
+        is_custom = mode not in _PLAIN_MODES or arguments.get("custom_generate") is not None
+        model, processor = self.parts.model, self.processor
+        return Request(model, processor, inputs, images, layout, config, self._capture, is_custom)
 
     def _drive(self, run: Run, arguments: dict[str, Any]) -> Any:
         self._thread.run = run
@@ -196,11 +203,12 @@ class Handle:
             return self._stock["generate"](**arguments)
         finally:
             self._thread.run = None
+            run.release_cache()
 
     def _capture(self, inputs: dict[str, Any], layout: TokenLayout | None) -> Prompt:
         """Let the stock code encode `inputs`, and stop it at the decoder's door."""
         arguments = {**inputs, "max_new_tokens": 1, "num_beams": 1, "num_return_sequences": 1}
-        run = Run(self.parts, self._request(arguments, None, layout), self._rules, captures=True)
+        run = Run(self.parts, self._request(arguments, None, layout), self._cast, captures=True)
         with suppress(Captured):
             self._drive(run, arguments)
         assert run.prompt is not None
@@ -234,6 +242,36 @@ class Handle:
             return stock(input_ids, model_kwargs)
         return run.prefill(stock, input_ids, model_kwargs)
 
+    def _after_forward(self, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """`generate` calls this between a forward and its logits, and outside what it compiles."""
+        run = self._thread.run
+        if run is not None and run.rows is not None:
+            run.decoding.split(outputs, run.rows)
+        return self._stock["_update_model_kwargs_for_generation"](outputs, *args, **kwargs)
+
+    def _reorder_cache(self, cache: Any, beam_idx: Tensor) -> Any:
+        run = self._thread.run
+        if run is not None and run.rows is not None:
+            beam_idx = run.rows.following(beam_idx)
+        if self._stock["_reorder_cache"] is not None:
+            return self._stock["_reorder_cache"](cache, beam_idx)
+        cache.reorder_cache(beam_idx)
+        return cache
+
+    def _logits_processors(self, generation_config: Any, **options: Any) -> Any:
+        run, stock = self._thread.run, self._stock["_get_logits_processor"]
+        if run is None or generation_config.is_assistant:
+            return stock(generation_config, **options)
+        last = [run.decoding.last, *[run.drop_finished] * run.may_drop_finished]
+        given = LogitsProcessorList([*options.pop("logits_processor"), *map(_Processor, last)])
+        made = stock(generation_config, logits_processor=given, **options)
+        return LogitsProcessorList([_Processor(run.decoding.first), *made])
+
+    def _drafter(self, *, logits_processor: Any, **options: Any) -> Any:
+        """A draft's logits must not be taken for the model's."""
+        theirs = LogitsProcessorList(one for one in logits_processor if type(one) is not _Processor)
+        return self._stock["_get_candidate_generator"](logits_processor=theirs, **options)
+
     def _before_model(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._thread.run is None:
             refusals.check_mask(kwargs.get("attention_mask"))
@@ -246,7 +284,7 @@ class Handle:
             )
         run = self._thread.run
         if run is not None and run.scene is not None:
-            kwargs = run.decoder_arguments(kwargs)
+            args, kwargs = run.decoder_inputs(args, kwargs)
             scene, trace = run.scene, run.trace
         else:
             kwargs = dict(kwargs)
@@ -260,7 +298,7 @@ class Handle:
         return args, {**kwargs, "attnreal_step": Step(scene, cache, self._backend, trace)}
 
     def _forward_scene(self, layout: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Scene:
-        if self._two_branch is not None:
+        if self._one_row.two_branch is not None:
             raise UnsupportedError("a second branch only runs inside generate()")
         if layout is None:
             raise UnsupportedError(
@@ -272,7 +310,9 @@ class Handle:
         layout = checks.layout_for(layout, len(first), first)
         if not layout.bounds.visual_end:
             raise UnsupportedError("the layout has no visual token, so there is nothing to act on")
-        rules = rules_for_rows(self._rules, torch.arange(len(first)), len(first), first.device)
+        rows = torch.arange(len(first))
+        rules = rules_for_rows(self._one_row.rules, rows, len(rows), first.device)
+        self.acted = self._one_row.methods
         return Scene(layout, rules, knows_padding=False)
 
     def _after_decoder(self, _: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
@@ -287,19 +327,8 @@ class Handle:
             self._compiled_calls.add_(step.changed)
         else:
             self._calls += step.changed
-        wanted = [
-            at for at, rule in enumerate(step.scene.rules) if rule.reallocates or rule.visual_boost
-        ]
-        is_whole = self.parts.decoder.config.num_hidden_layers == len(self._rules)  # not a draft
-        if is_whole and not any(at in step.layers_run for at in wanted or range(len(self._rules))):
+        rules = step.scene.rules
+        wanted = [at for at, rule in enumerate(rules) if rule.acts]
+        is_whole = self.parts.decoder.config.num_hidden_layers == len(rules)  # not a draft
+        if is_whole and not any(at in step.layers_run for at in wanted or range(len(rules))):
             raise UnsupportedError("none of the chosen layers called the attention function")
-
-    def _after_generator(self, _: Any, args: Any, output: Any) -> None:
-        run = self._thread.run
-        if run is not None and run.contrast is not None and run.contrast.is_decoding:
-            rows = run.contrast.rows.to(output.logits.device)
-            if output.get("hidden_states") is not None:
-                output["hidden_states"] = tuple(
-                    part[rows[0].cpu()] for part in output.hidden_states
-                )
-            output["logits"] = run.contrast.combine(*output.logits[rows])

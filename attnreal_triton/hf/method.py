@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -11,7 +11,9 @@ if TYPE_CHECKING:
     from .branches import Branch
     from .request import Request
 
-LogitsProcessor = Callable[[Tensor, Tensor], Tensor]
+Ending = Literal["itself", "limit", "guard"]
+GOES_ON = -1  # a guard's verdict on an answer that it lets be
+BEYOND = -1  # stands in for the token after an answer's last
 
 
 class UnsupportedError(ValueError):
@@ -29,6 +31,36 @@ class Rule(NamedTuple):
     def reallocates(self) -> bool:
         return isinstance(self.alpha, Tensor) or self.alpha != 1
 
+    @property
+    def acts(self) -> bool:
+        return self.reallocates or self.visual_boost != 0
+
+
+class NextToken(NamedTuple):
+    """What is known when a token is to be chosen. Each tensor has a row for each sequence."""
+
+    answers: Tensor  # the tokens so far
+    scores: Tensor  # after generation's bans and penalties, and the user's logits processors
+    main: Tensor  # each branch's own logits
+    second: Tensor
+
+
+class Answers(NamedTuple):
+    """The text so far, for a guard. Each tensor is `[sequences, tokens]`."""
+
+    tokens: Tensor
+    log_probs: Tensor  # of each token, in the main branch
+    may_end: Tensor  # whether the end token was allowed in each token's place
+    is_stock: bool  # the main branch is the stock model
+
+
+class Guard(Protocol):
+    def kept(self, answers: Answers) -> Tensor:
+        """For each answer that must end now, how many of its tokens stay; else `GOES_ON`."""
+
+    def settled(self, tokens: Tensor, known: int) -> int:
+        """How many of one answer's tokens stay whatever follows, given that `known` do."""
+
 
 class Method:
     """A method overrides the parts that it needs."""
@@ -37,26 +69,33 @@ class Method:
         """Change the rule of each decoder layer."""
         return rules
 
-    def logits_processor(self, request: Request) -> LogitsProcessor | None:
-        """Runs after generation's own bans and penalties, and before sampling."""
-        return None
-
-    def stopping_criterion(self, request: Request) -> Callable[..., Tensor] | None:
-        """Tells, from the ids so far, which sequences are finished."""
+    def guard(self, request: Request) -> Guard | None:
+        """What may end the answers of this call."""
         return None
 
 
 class TwoBranchMethod(Method):
-    """A method that decodes against a second view of the prompt."""
+    """A method that decodes with a second row for each sequence, fed the same tokens."""
 
-    plausibility: float
-
-    def second_branch(self, request: Request) -> Branch:
+    def second_branch(self, request: Request) -> Branch | None:
+        """None asks for the `one_row` form in this call."""
         raise NotImplementedError
+
+    def second_rules(self, rules: list[Rule]) -> list[Rule]:
+        """The second branch's rules, given the main one's."""
+        return rules
 
     def combine(self, main: Tensor, second: Tensor, step: int) -> Tensor:
-        """The logits to decode from, given each branch's in float32. Steps count from 0."""
-        raise NotImplementedError
+        """The model's logits, given each branch's in float32. Steps count from 0."""
+        return main
+
+    def choose(self, request: Request, token: NextToken) -> Tensor:
+        """The scores to decode from. Temperature, top-k and top-p come after this."""
+        return token.scores
+
+    def one_row(self) -> Method:
+        """What stands in where a second branch cannot run; this method itself if nothing can."""
+        return self
 
 
 def chosen_layers(layers: Iterable[int] | None, count: int) -> set[int]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 from transformers import GenerationMixin
+from transformers.cache_utils import QuantizedLayer
 
 from .anatomy import CACHE
 from .cache import PromptCache
@@ -28,7 +29,7 @@ def check_mask(mask: Any) -> None:
         )
 
 
-def check_call(request: Request, arguments: dict[str, Any], has_two_branches: bool) -> None:
+def check_call(request: Request, arguments: dict[str, Any]) -> None:
     config = request.config
     check_mask(request.inputs.get("attention_mask"))
     if config.cache_implementation == "paged":
@@ -39,14 +40,21 @@ def check_call(request: Request, arguments: dict[str, Any], has_two_branches: bo
         raise UnsupportedError("guidance_scale runs the model on a prompt whose roles are unknown")
     if config.token_healing:
         raise UnsupportedError("token_healing changes the prompt after its roles are read")
-    mode = config.get_generation_mode(arguments.get("assistant_model")).value
-    if has_two_branches:
-        if mode == "assisted_generation" or arguments.get("custom_generate") is not None:
-            raise UnsupportedError("a second branch does not work with assisted or custom decoding")
-        if config.prefill_chunk_size is not None:
-            raise UnsupportedError("a second branch does not work with prefill_chunk_size")
     if request.model.config.model_type == "paligemma":
+        mode = config.get_generation_mode(arguments.get("assistant_model")).value
         _check_paligemma(request, arguments.get(CACHE), mode)
+
+
+def against_two_rows(request: Request, cache: Any) -> str | None:
+    """Why no kind of second branch can run in this call, if none can."""
+    config = request.config
+    if request.is_custom or config.is_assistant:
+        return "a second branch does not work with assisted or custom decoding"
+    layers = getattr(cache, "layers", ())
+    is_quantized = any(isinstance(layer, QuantizedLayer) for layer in layers)
+    if not config.use_cache or is_quantized or config.cache_implementation == "quantized":
+        return "a second branch needs a cache of its own: not a quantized one, or use_cache=False"
+    return None
 
 
 def _check_paligemma(request: Request, cache: Any, mode: str) -> None:
@@ -92,13 +100,13 @@ def check_repeated_images(generator: Any, model_kwargs: dict[str, Any], prompts:
         )
 
 
-def check_two_branches(config: Any, given_cache: Any, own_cache: PromptCache) -> None:
-    is_default = config.use_cache and config.cache_implementation in (None, "dynamic")
-    if given_cache is not None or not is_default:
+def check_prefilled_branch(config: Any, given_cache: Any, own_cache: PromptCache) -> None:
+    if given_cache is not None or config.cache_implementation not in (None, "dynamic"):
         raise UnsupportedError(
-            "a second branch keeps a cache of its own: do not pass a cache, a "
-            "cache_implementation or use_cache=False"
+            "this second branch keeps a cache of its own: pass no cache or cache_implementation"
         )
+    if config.prefill_chunk_size is not None:
+        raise UnsupportedError("this second branch does not work with prefill_chunk_size")
     if not own_cache.is_uniform:
         raise UnsupportedError("a second branch needs a decoder made of attention layers alone")
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..extras import load
 from ..layout import Role, TokenLayout
 from .method import UnsupportedError
 from .tokens import is_visual
@@ -30,8 +32,17 @@ class Request:
     layout: TokenLayout | None = None  # the user's own
     config: Any = None  # the generation config, with the call's settings in it
     capture: Any = None  # (other inputs, layout) -> Prompt
+    is_custom: bool = False  # assisted decoding, or a decoding loop of the user's
     prompt_length: int = 0  # of the ids that logits processors see; set before the first step
     pictures_match: bool = False
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        """The processor's, or else the one saved with the model; None if there is neither."""
+        tokenizer = getattr(self.processor, "tokenizer", self.processor)
+        if hasattr(tokenizer, "batch_decode"):
+            return tokenizer
+        return load("attnreal_triton.hf.anatomy", "models").saved_tokenizer(self.model)
 
     def visual_tokens(self) -> Tensor:
         """Bool, shaped like the prompt."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,11 @@ from .method import UnsupportedError
 from .tokens import is_visual
 
 _MEMORY = "attnreal_roles"  # the attribute in which a cache keeps its roles
+
+
+class _Memory(NamedTuple):
+    roles: Tensor  # of the cached tokens
+    uncached: Tensor  # the answer's last tokens, which were never fed or were cropped
 
 
 def of_prompt(
@@ -49,26 +54,37 @@ def of_prompt(
 def _with_earlier_turns(roles: Tensor, input_ids: Tensor, length: int, cache: Any) -> Tensor:
     unseen = length - roles.shape[1]  # cached positions whose ids were left out
     cached = 0 if cache is None else int(cache.get_seq_length())
-    memory = getattr(cache, _MEMORY, None)
-    if memory is None or not cached or len(memory[0]) % len(roles):
+    memory: _Memory | None = getattr(cache, _MEMORY, None)
+    if memory is None or not cached or len(memory.roles) % len(roles):
         if unseen:
             raise UnsupportedError(
                 "the cache does not say what its tokens were: pass the whole conversation's "
                 "input_ids, or layout=TokenLayout(...)"
             )
         return roles
-    earlier, last_token = memory
-    copies, known = len(earlier) // len(roles), min(cached, earlier.shape[1])
+    if unseen > cached:
+        raise UnsupportedError(
+            f"the cache holds {cached} tokens, but input_ids leaves out {unseen}, as after the "
+            "guard cut one answer of a batch: pass the whole conversation's input_ids"
+        )
+    copies, known = len(memory.roles) // len(roles), min(cached, memory.roles.shape[1])
     roles = torch.nn.functional.pad(roles, (unseen, 0), value=Role.TEXT)
-    roles[:, :known] = earlier[::copies, :known]
-    if unseen <= known == earlier.shape[1] < length:  # the answer's last token was never cached
-        roles[input_ids[:, known - unseen] == last_token[::copies], known] = Role.OUTPUT
+    roles[:, :known] = memory.roles[::copies, :known]
+    if unseen <= known == memory.roles.shape[1]:
+        given = input_ids[:, known - unseen :][:, : memory.uncached.shape[1]]
+        is_answer = (given == memory.uncached[::copies, : given.shape[1]]).cumprod(1).bool()
+        roles[:, known : known + given.shape[1]][is_answer] = Role.OUTPUT
     return roles
 
 
-def remember(cache: Any, layout: TokenLayout, sequences: Tensor) -> None:
-    """Leave the roles on `cache`, so that a later turn knows this answer as OUTPUT."""
-    rows = len(sequences)
-    if sequences.shape[1] and rows % layout.batch == 0:
-        roles = layout.key_roles(int(cache.get_seq_length()), rows).expand(rows, -1)
-        setattr(cache, _MEMORY, (roles.to(sequences.device), sequences[:, -1].clone()))
+def remember(cache: Any, layout: TokenLayout, answers: Tensor, lengths: list[int]) -> None:
+    """Leave the roles on `cache`, so that a later turn knows these answers as OUTPUT.
+
+    What the cache holds of an answer past its entry in `lengths` was taken back, and is hidden.
+    """
+    rows, cached = len(answers), int(cache.get_seq_length())
+    if answers.shape[1] and rows % layout.batch == 0:
+        roles = layout.key_roles(cached, rows).to(answers.device)
+        places = torch.arange(cached, device=answers.device) - layout.length
+        roles = torch.where(places < answers.new_tensor(lengths)[:, None], roles, Role.HIDDEN)
+        setattr(cache, _MEMORY, _Memory(roles, answers[:, cached - layout.length :].clone()))

@@ -11,12 +11,17 @@ from torch import Tensor
 from ..layout import Role, TokenLayout
 from . import refusals, roles
 from .anatomy import CACHE, Anatomy
-from .attention import Scene
-from .cache import PromptCache, TwoPartLayer
-from .contrast import Contrast
-from .method import Rule, UnsupportedError
+from .branches import Branch, PrefilledBranch, positions
+from .cache import PromptCache, TwoPartLayer, can_crop, repeat_rows, select_rows
+from .cast import Cast
+from .decoding import Decoding
+from .method import Ending, UnsupportedError
 from .request import Prompt, Request
+from .rows import Rows
+from .scene import Scene, rules_for_branches, rules_for_rows
 from .trace import Trace
+
+DROPPED_TOGETHER = 1 / 8  # of the rows: taking some out copies the cache
 
 
 class Captured(Exception):
@@ -28,27 +33,31 @@ class Run:
         self,
         parts: Anatomy,
         request: Request,
-        rules: list[Rule],
+        cast: Cast,
         trace: Trace | None = None,
         share_prompt: bool = False,
-        contrast: Contrast | None = None,
+        branch: Branch | None = None,
         variants: int = 1,
         captures: bool = False,
     ) -> None:
-        """With `variants`, each prompt runs that many times, under the values in `rules`."""
-        self.parts, self.request, self.rules, self.trace = parts, request, rules, trace
-        self.share_prompt, self.contrast = share_prompt, contrast
+        """With `variants`, each prompt runs that many times, under the values in its rules."""
+        self.parts, self.request, self.cast, self.trace = parts, request, cast, trace
+        self.share_prompt, self.branch = share_prompt, branch
         self.variants, self.captures = variants, captures
+        self.decoding = Decoding(request, cast)
         self.scene: Scene | None = None
+        self.rows: Rows | None = None  # None while the decoder's rows are `generate`'s own
         self.substitute: dict[str, Any] | None = None  # replaces the decoder's arguments
         self.prompt: Prompt | None = None
         self.cache: Any = None
+        self.is_cache_shared = False  # the caller gave the cache, or will get it
 
     def expand(self, expand_size: int, input_ids: Tensor, model_kwargs: dict[str, Any]) -> int:
         """Read the prompt before `generate` repeats it; return how often it should."""
         self.input_ids, self.model_kwargs = input_ids, dict(model_kwargs)
         self.prompts, self.copies = len(input_ids), expand_size * self.variants
         self.cache = model_kwargs.get(CACHE)
+        self.is_cache_shared = self.cache is not None or self.request.config.return_dict_in_generate
         self.request.prompt_length = input_ids.shape[1]
         mask = self.request.inputs.get("attention_mask")
         self.layout = roles.of_prompt(
@@ -56,77 +65,127 @@ class Run:
             None if mask is None else mask.shape[1], self.request.layout,
         )  # fmt: skip
         if not self.layout.bounds.visual_end:
-            if self.contrast or self.request.pixel_names() or self.request.layout is not None:
+            is_meant = self.request.pixel_names() or self.request.layout is not None
+            if is_meant or isinstance(self.branch, PrefilledBranch):
                 raise UnsupportedError(
                     "the prompt has no visual token, so there is nothing to act on"
                 )
             warnings.warn("the prompt has no image, so its attention is plain", stacklevel=2)
+            self.branch = None
         self.scene = self._scene(self._sequences(), self.layout)
         return self.copies
 
     def prefill(self, stock: Any, input_ids: Tensor, model_kwargs: dict[str, Any]) -> Any:
         """Run each prompt once, then hand its keys to all its sequences."""
         refusals.check_prefill(self.request, model_kwargs)
-        cache = self._own_cache(model_kwargs.get(CACHE))
+        cache, forks = self._own_cache(model_kwargs.get(CACHE)), 1 if self.branch is None else 2
         if cache is None:
-            if self.copies > 1:
-                has_image = (
-                    (self.layout.snapshot().roles == Role.VISUAL).any(1).expand(self.prompts)
-                )
-                refusals.check_repeated_images(
-                    self.parts.generator, self.model_kwargs, int(has_image.sum())
-                )
+            self._check_copies()
             self.cache = model_kwargs.get(CACHE)
-            return stock(input_ids, model_kwargs)
+            outputs = stock(input_ids, model_kwargs)
+            if self.branch is not None:
+                self.cache = outputs[CACHE]
+                repeat_rows(self.cache, len(input_ids), forks)
+                self._fork()
+                _repeat_outputs(outputs, forks)
+            return outputs
         self.cache = model_kwargs[CACHE] = cache
         decoding, first_rows = self.scene, self._sequences()[:: self.copies]
         self.scene = self._scene(first_rows, self.layout)
         outputs = stock(self.input_ids, {**model_kwargs, **self.model_kwargs, CACHE: cache})
-        if self.contrast is None:
-            cache.fan_out(self.prompts, self.copies)
-            self.scene = decoding
-            outputs["logits"] = outputs.logits.repeat_interleave(self.copies, 0)
-        else:
-            outputs["logits"] = self._add_second_branch(self.contrast, outputs.logits)
-        if outputs.get("hidden_states") is not None:
-            states = outputs.hidden_states
-            outputs["hidden_states"] = tuple(
-                part.repeat_interleave(self.copies, 0) for part in states
-            )
+        _repeat_outputs(outputs, self.copies * forks)
+        if isinstance(self.branch, PrefilledBranch):
+            self._add_branch(self.branch, outputs.logits)
+            return outputs
+        cache.fan_out(self.prompts, self.copies * forks)
+        self.scene = decoding
+        if self.branch is not None:
+            self._fork()
         return outputs
 
-    def decoder_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def decoder_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What the decoder should run in place of what the model gave it."""
         if self.substitute is not None:
-            return self.substitute
-        if self.contrast is not None and self.contrast.is_decoding:
-            return self.contrast.doubled(arguments, self.cache.get_seq_length())
-        if self.captures or self.contrast is not None:
-            kept = {name: value for name, value in arguments.items() if name != CACHE}
-            ids = kept.pop("input_ids", None)
+            return (), self.substitute
+        if self.rows is not None:
+            fed = {
+                name: self.rows.fed(one) for name, one in kwargs.items() if name != "position_ids"
+            }
+            fed["position_ids"] = self.rows.positions(kwargs.get("position_ids"), self.cache)
+            return tuple(map(self.rows.fed, args)), fed
+        if self.captures or isinstance(self.branch, PrefilledBranch):
+            kept = {name: value for name, value in kwargs.items() if name != CACHE}
+            ids = kept.pop("input_ids", args[0] if args else None)
             if kept.get("inputs_embeds") is None:
                 kept["inputs_embeds"] = self.parts.decoder.get_input_embeddings()(ids)
             self.prompt = Prompt(kept, self.layout)
             if self.captures:
                 raise Captured
-        return arguments
+        return args, kwargs
 
-    def finish(self, result: Any) -> None:
-        """Leave the cache fit for a later turn, if the caller has it."""
-        is_returned = getattr(result, CACHE, None) is not None
-        if self.cache is None or not (is_returned or self.model_kwargs.get(CACHE) is not None):
-            return
-        if self.contrast is not None:
-            self.cache.batch_select_indices(self.cache.branch_rows[0].cpu())
-            self.cache.branch_rows = None
-        roles.remember(self.cache, self.layout, getattr(result, "sequences", result))
+    def drop_finished(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        """A logits processor that takes finished prompts out of the decoder's batch."""
+        answers = input_ids[:, self.request.prompt_length :]
+        is_done = torch.isin(answers, answers.new_tensor(self.decoding.endings.ends)).any(1)
+        is_going = ~is_done.view(self.prompts, -1).all(1).repeat_interleave(self.copies)
+        rows = self.rows or Rows.ordered(len(answers), 1, 1, answers.device)
+        is_kept = is_going[rows.source]
+        is_own = isinstance(self.cache, PromptCache) and self.cache.is_uniform
+        if is_own and 0 < is_kept.float().mean() <= 1 - DROPPED_TOGETHER:
+            assert self.scene is not None
+            self.cache.batch_select_indices(is_kept.nonzero()[:, 0])
+            self.rows, self.scene = rows.only(is_kept), self.scene.only(is_kept)
+        return scores
+
+    @property
+    def may_drop_finished(self) -> bool:
+        """Only where nobody sees the finished rows, and looking at tokens waits for no device."""
+        config = self.request.config
+        return (
+            self.prompts > 1
+            and (config.num_beams or 1) == 1
+            and self.parts.decoder.device.type == self.input_ids.device.type == "cpu"
+            and not (self.is_cache_shared or self.trace or self.request.is_custom)
+        )
+
+    def release_cache(self) -> None:
+        """Give the caller's cache its own rows again, even after an exception."""
+        if self.rows is not None and self.is_cache_shared:
+            select_rows(self.cache, self.rows.branches[0])
+
+    def finish(self, result: Any) -> tuple[Any, list[Ending]]:
+        """Take out what the guard refused, and leave the cache fit for a later turn."""
+        endings, start = self.decoding.endings, self.request.prompt_length
+        sequences = getattr(result, "sequences", result)
+        if not isinstance(sequences, Tensor):  # custom decoding may return anything
+            return result, []
+        outcomes, width = endings.outcomes(sequences[:, start:]), sequences.shape[1] - start
+        cuts = [length if ending == "guard" else width for ending, length in outcomes]
+        has_cache = self.is_cache_shared and self.cache is not None
+        if min(cuts) < width:
+            if not has_cache or can_crop(self.cache):
+                width = endings.width(outcomes)
+            if has_cache and can_crop(self.cache):
+                self.cache.crop(self.layout.length + min(cuts) - int(self.cache.get_seq_length()))
+            result = endings.trimmed(result, outcomes, width)
+        if has_cache:
+            answers = getattr(result, "sequences", result)[:, start:]
+            roles.remember(self.cache, self.layout, answers, cuts)
+        return result, [outcome.ending for outcome in outcomes]
+
+    def _check_copies(self) -> None:
+        if self.copies > 1:
+            has_image = (self.layout.snapshot().roles == Role.VISUAL).any(1).expand(self.prompts)
+            refusals.check_repeated_images(
+                self.parts.generator, self.model_kwargs, int(has_image.sum())
+            )
 
     def _own_cache(self, stock: Any) -> PromptCache | None:
         """The cache to prefill once, or None to leave everything to `generate`."""
         given = self.model_kwargs.get(CACHE)
-        if self.contrast is not None:
+        if isinstance(self.branch, PrefilledBranch):
             cache = PromptCache(self.parts.decoder.config, _keep_windows=False)
-            refusals.check_two_branches(self.request.config, given, cache)
+            refusals.check_prefilled_branch(self.request.config, given, cache)
             return cache
         if self.variants > 1 and self.layout.bounds.first_output < self.layout.length:
             return None  # the prompt's own keys then depend on the settings
@@ -138,18 +197,42 @@ class Run:
             return PromptCache(self.parts.decoder.config)
         return None
 
-    def _add_second_branch(self, contrast: Contrast, logits: Tensor) -> Tensor:
-        assert self.prompt is not None
+    def _fork(self) -> None:
+        """From here on each sequence has two rows on its own prompt."""
+        rows = Rows.ordered(self.prompts * self.copies, 2, 1, self.parts.decoder.device)
+        self._start(rows, self.layout, traced=1)  # only its rules make the second row differ
+
+    def _add_branch(self, branch: PrefilledBranch, logits: Tensor) -> None:
+        """Prefill the branch, and put its logits in its rows of `logits`."""
+        main, self.prompt = self.prompt, None
+        assert main is not None
         trace, self.trace = self.trace, None
-        second_logits, second = contrast.branch.prefill(self.prompt, self.cache, self._run_decoder)
+        second_logits, second = branch.prefill(main, self.cache, self._run_decoder)
+        self.trace = trace
         self.cache.fan_out(2 * self.prompts, self.copies)
-        layout = contrast.start(self.prompt, second, self.copies)
-        self.scene = self._scene(contrast.source.cpu(), layout)._replace(is_second_view=True)
-        self.cache.branch_rows, self.prompt, self.trace = contrast.rows, None, trace
-        if trace is not None:
-            trace.rows = contrast.rows[0].cpu()
-        both = (part[:, -1:].repeat_interleave(self.copies, 0) for part in (logits, second_logits))
-        return contrast.combine(*both)
+        logits.view(self.prompts, 2, self.copies, -1)[:, 1] = second_logits[:, -1:]
+        shift = positions(second)[..., -1] - positions(main)[..., -1]
+        rows = Rows.ordered(self.prompts, 2, self.copies, shift.device)
+        if shift.any():
+            shift = torch.stack([torch.zeros_like(shift), shift], -1).flatten(-2)
+            rows = rows._replace(shift=shift.repeat_interleave(self.copies, -1)[..., None])
+        both = [
+            part.layout.snapshot().roles.to(shift.device).expand(self.prompts, -1)
+            for part in (main, second)
+        ]
+        self._start(rows, TokenLayout(torch.stack(both, 1).flatten(0, 1)), traced=0)
+
+    def _start(self, rows: Rows, layout: TokenLayout, traced: int) -> None:
+        """Decode these rows of two branches from now on."""
+        source = rows.source.cpu()
+        main, second = (self._scene(source, layout, is_second) for is_second in (False, True))
+        is_second = torch.zeros_like(rows.source).index_fill_(0, rows.branches[1], 1).bool()
+        rules = rules_for_branches(
+            main.rules, second.rules, is_second.to(self.parts.decoder.device)
+        )
+        self.rows, self.scene = rows, main._replace(rules=rules, is_second_view=not traced)
+        if self.trace is not None:
+            self.trace.rows = rows.branches[traced].cpu()
 
     def _run_decoder(
         self, prompt: Prompt, layers: list[TwoPartLayer] | None
@@ -157,8 +240,7 @@ class Run:
         """Going through the model with a stand-in token applies its head, whatever that does."""
         cache = PromptCache(self.parts.decoder.config, _keep_windows=False)
         cache.layers = layers or cache.layers
-        scene = self._scene(self._sequences()[:: self.copies], prompt.layout)
-        self.scene = scene._replace(is_second_view=True)
+        self.scene = self._scene(self._sequences()[:: self.copies], prompt.layout, is_second=True)
         self.substitute = {**prompt.arguments, CACHE: cache, "use_cache": True}
         generator = self.parts.generator
         stand_in = torch.zeros((self.prompts, 1), dtype=torch.long, device=generator.device)
@@ -170,34 +252,20 @@ class Run:
     def _sequences(self) -> Tensor:
         return torch.arange(self.prompts * self.copies)
 
-    def _scene(self, sequences: Tensor, layout: TokenLayout) -> Scene:
+    def _scene(self, sequences: Tensor, layout: TokenLayout, is_second: bool = False) -> Scene:
         """The scene for a batch whose rows are these of `generate`'s sequences."""
         index, count = sequences // self.copies, self.prompts
         if self.variants > 1:
             index, count = sequences % self.copies * self.variants // self.copies, self.variants
         device = self.parts.decoder.device
-        return Scene(layout.to(device), rules_for_rows(self.rules, index, count, device))
+        rules = self.cast.second_rules if is_second else self.cast.rules
+        rules = rules_for_rows(rules, index, count, device)
+        return Scene(layout.to(device), rules, is_second_view=is_second)
 
 
-def rules_for_rows(rules: list[Rule], index: Tensor, count: int, device: Any) -> list[Rule]:
-    """Each row takes value `index[row]` of every per-sequence setting, which must have `count`."""
-
-    def pick(name: str, setting: float | Tensor) -> float | Tensor:
-        if not isinstance(setting, Tensor):
-            return setting
-        if len(setting) != count:
-            raise ValueError(
-                f"{name} has {len(setting)} values but the batch has {count} prompts; give one for "
-                "each, or use sweep() to run one prompt under several settings"
-            )
-        return setting[index].to(device)
-
-    # Layers with the same settings get one object, by which they know that they can share a plan.
-    picked: dict[tuple[Any, ...], Rule] = {}
-    kinds = [
-        tuple(id(part) if isinstance(part, Tensor) else part for part in rule) for rule in rules
-    ]
-    for kind, (alpha, threshold, boost) in zip(kinds, rules, strict=True):
-        if kind not in picked:
-            picked[kind] = Rule(pick("alpha", alpha), pick("threshold", threshold), boost)
-    return [picked[kind] for kind in kinds]
+def _repeat_outputs(outputs: Any, repeats: int) -> None:
+    if repeats > 1:
+        outputs["logits"] = outputs.logits[:, -1:].repeat_interleave(repeats, 0)
+        if outputs.get("hidden_states") is not None:
+            states = outputs.hidden_states
+            outputs["hidden_states"] = tuple(part.repeat_interleave(repeats, 0) for part in states)

@@ -27,6 +27,18 @@ class _Stop(Exception):
     """Ends the tower's pass once the reader has what it came for."""
 
 
+def towers_of(model: Any) -> list[Any]:
+    names = ("vision_tower", "vision_model", "visual")
+    return [getattr(model.base_model, name) for name in names if hasattr(model.base_model, name)][
+        :1
+    ]
+
+
+def is_tapped(tower: Any) -> bool:
+    """Whether one of its layers is being read, for which it must really run."""
+    return any(hasattr(getattr(part, "config", None), "attnreal_read") for part in tower.modules())
+
+
 class Tower:
     """Values come back with one entry per visual token of the batch, in order.
 
@@ -40,11 +52,7 @@ class Tower:
                 f"the tokens of a {self.config.model_type} model cannot be traced to patches; "
                 "choose them yourself, with tokens="
             )
-        self.module = next(
-            getattr(self.base, name)
-            for name in ("vision_tower", "vision_model", "visual")
-            if hasattr(self.base, name)
-        )
+        [self.module] = towers_of(model)
         self.attentions = [
             part for part in self.module.modules()
             if type(part).__name__.endswith("Attention") and hasattr(part, "config")

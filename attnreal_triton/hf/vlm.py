@@ -10,13 +10,15 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
+from .method import Ending
+
 DTYPES = ("float32", "bfloat16", "float16")
 
 
 class Answer(NamedTuple):
     text: str
     tokens: list[int]  # without the end token
-    cut_off: bool  # it ran into max_new_tokens
+    ended: Ending
 
 
 @dataclass
@@ -87,16 +89,19 @@ class VLM:
         messages = [{"role": "user", "content": content}]
         return self.processor.apply_chat_template(messages, add_generation_prompt=True)
 
-    def answers(self, sequences: torch.Tensor, inputs: dict[str, Any]) -> list[Answer]:
+    def answers(
+        self, sequences: torch.Tensor, inputs: dict[str, Any], endings: Sequence[Ending] = ()
+    ) -> list[Answer]:
+        """`endings` are the handle's; a stock model has none."""
         generator = self.model._modules.get("language_model", self.model)
         ends = getattr(generator, "generation_config", self.model.generation_config).eos_token_id
         ends = ends if isinstance(ends, list) else [ends]
-        answers = []
+        answers: list[Answer] = []
         for tokens in sequences[:, inputs["input_ids"].shape[1] :].tolist():
             length = next((at for at, token in enumerate(tokens) if token in ends), len(tokens))
-            answers.append(
-                Answer(self.decode(tokens[:length]), tokens[:length], length == len(tokens))
-            )
+            ended: Ending = "limit" if length == len(tokens) else "itself"
+            ended = endings[len(answers)] if endings else ended
+            answers.append(Answer(self.decode(tokens[:length]), tokens[:length], ended))
         return answers
 
     def decode(self, tokens: list[int]) -> str:

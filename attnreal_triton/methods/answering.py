@@ -3,31 +3,47 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
+from ..hf.encode_once import encode_once
 from ..hf.method import Method
 from ..hf.vlm import VLM, Answer
-from .application import apply, sweep
-from .attnreal import AttnReal
+from .application import apply, can_sweep, sweeping
+
+Recipe = Sequence[Method]  # with no methods, the stock model
 
 
 def answer(
     vlm: VLM,
     pictures: Sequence[Sequence[Any]],
     questions: Sequence[str],
-    methods: Sequence[Method],
-    variants: Sequence[AttnReal] = (),
+    recipes: Sequence[Recipe],
     **options: Any,
-) -> list[Answer]:
-    """With no methods the model is stock. `variants` give one answer each, on a shared prompt."""
-    inputs, model = vlm.inputs(pictures, questions), vlm.model
+) -> list[list[Answer]]:
+    """Each recipe's answer to each question. The pictures are encoded once for all recipes."""
+    inputs, found = vlm.inputs(pictures, questions), {}
     options = {"do_sample": False, **options}
-    if methods or variants:
-        options["images"] = vlm.images(pictures)
-    if variants:
-        sequences = sweep(model, variants, *methods, processor=vlm.processor, **inputs, **options)
-    else:
-        with apply(model, *methods, processor=vlm.processor) if methods else nullcontext():
-            sequences = model.generate(**inputs, **options)
-    return vlm.answers(sequences, inputs)
+    with encode_once(vlm.model):
+        for batch in _batches(recipes):
+            recipe = recipes[batch[0]]
+            if not recipe:
+                found[batch[0]] = vlm.answers(vlm.model.generate(**inputs, **options), inputs)
+                continue
+            if len(batch) > 1:
+                settings = [recipes[at][0] for at in batch]
+                handle = sweeping(vlm.model, settings, *recipe[1:], processor=vlm.processor)
+            else:
+                handle = apply(vlm.model, *recipe, processor=vlm.processor)
+            with handle:
+                sequences = vlm.model.generate(**inputs, images=vlm.images(pictures), **options)
+            answers = vlm.answers(sequences, inputs, handle.endings)
+            found.update({at: answers[place :: len(batch)] for place, at in enumerate(batch)})
+    return [found[at] for at in range(len(recipes))]
+
+
+def _batches(recipes: Sequence[Recipe]) -> list[list[int]]:
+    """Recipes that differ only in the settings of a leading AttnReal run on one prompt."""
+    batches: dict[Any, list[int]] = {}
+    for at, recipe in enumerate(recipes):
+        batches.setdefault(tuple(recipe[1:]) if can_sweep(recipe[:1]) else at, []).append(at)
+    return list(batches.values())

@@ -30,18 +30,20 @@ def apply(
 
     Args:
         model: A transformers model, also inside a PEFT or torch.compile wrapper.
-        methods: With none, the recommended settings for this model.
+        methods: With none, the default for this model: `Anchored` and `LoopGuard`.
         settings: A file from `attnreal calibrate`, whose methods join `methods`.
-        processor: Needed by methods that change the source picture.
+        processor: Needed by methods that change the source picture. Its tokenizer is used in place
+            of the one saved with the model.
         trace: Record where attention goes, in `handle.trace`.
         share_prompt: Run and store each prompt once for all its beams and samples.
         backend: As in `scaled_dot_product_attention`.
     """
+    name = unwrap(model).name_or_path
     if settings is not None:
-        methods = (*catalogue.load_settings(settings), *methods)
+        methods = (*catalogue.load_settings(settings, name), *methods)
     return Handle(
         model,
-        methods or catalogue.recommended(unwrap(model).name_or_path),
+        methods or catalogue.recommended(name),
         processor=processor,
         trace=trace,
         share_prompt=share_prompt,
@@ -54,16 +56,23 @@ def sweep(model: Any, settings: Sequence[AttnReal], *methods: Method, **argument
 
     Rows are ordered by prompt, then by setting. `methods` act on every row.
     """
-    if not settings or not all(
+    with sweeping(model, settings, *methods, processor=arguments.pop("processor", None)):
+        return model.generate(**arguments)
+
+
+def sweeping(model: Any, settings: Sequence[Any], *methods: Method, processor: Any) -> Handle:
+    if not can_sweep(settings):
+        raise ValueError("settings must be a list of AttnReal, each with one alpha and threshold")
+    return Handle(model, [_Sweep(settings), *methods], processor=processor, variants=len(settings))
+
+
+def can_sweep(settings: Sequence[Any]) -> bool:
+    return bool(settings) and all(
         isinstance(one, AttnReal)
         and isinstance(one.alpha, float)
         and isinstance(one.threshold, float)
         for one in settings
-    ):
-        raise ValueError("settings must be a list of AttnReal, each with one alpha and threshold")
-    processor = arguments.pop("processor", None)
-    with Handle(model, [_Sweep(settings), *methods], processor=processor, variants=len(settings)):
-        return model.generate(**arguments)
+    )
 
 
 @dataclass

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from .. import files
+from ..hf.cast import in_one_row
 from ..hf.method import Method
+from .anchored import Anchored
 from .attnreal import AttnReal
 from .enar import Attend, EnAR, Envision
 from .loop_guard import LoopGuard
@@ -19,21 +22,21 @@ from .ritual import RITUAL
 from .vcd import VCD
 
 METHODS: dict[str, Any] = {
-    "attnreal": AttnReal, "guard": LoopGuard, "enar": EnAR,
+    "anchored": Anchored, "attnreal": AttnReal, "guard": LoopGuard, "enar": EnAR,
     "vcd": VCD, "m3id": M3ID, "pai": PAI, "ritual": RITUAL,
 }  # fmt: skip
-NAMES = ("none", "default", *METHODS)
+NAMES = ("none", "default", "one-row", *METHODS)
 _STAGES: dict[str, Any] = {
     "envision": Envision,
     "attend": Attend,
 }  # EnAR's, whose settings are flat
 _FORMAT, _VERSION = "attnreal-settings", 1
 
-CAUTIOUS = (AttnReal(alpha=0.9), LoopGuard())
-# From `attnreal calibrate`; docs/results.md has the measurements.
+# docs/results.md has the measurements. The first passed the harm check on both of the others.
+CAUTIOUS = (Anchored(), LoopGuard())
 CALIBRATED = {
-    "SmolVLM-256M-Instruct": (AttnReal(alpha=0.75), LoopGuard()),
-    "SmolVLM-500M-Instruct": (AttnReal(alpha=0.7), LoopGuard()),
+    "SmolVLM-256M-Instruct": (Anchored(), LoopGuard()),
+    "SmolVLM-500M-Instruct": (Anchored(), LoopGuard()),
 }
 
 
@@ -83,8 +86,9 @@ def parse(
     for recipe in recipes:
         methods: list[Method] = []
         for name in recipe.split("+"):
-            if name in ("none", "default"):
-                methods += recommended(model_name) if name == "default" else ()
+            if name in ("none", "default", "one-row"):
+                default = () if name == "none" else recommended(model_name)
+                methods += in_one_row(default) if name == "one-row" else default
                 continue
             own = {}
             for field in setting_names(name) if name in METHODS else ():
@@ -137,12 +141,27 @@ def save_settings(path: files.PathLike, methods: Sequence[Method], model_name: s
     files.write_json(path, content)
 
 
-def load_settings(path: files.PathLike) -> tuple[Method, ...]:
-    """The methods in a file that `attnreal calibrate` wrote."""
-    entries = files.read_versioned(path, _FORMAT, _VERSION).get("methods")
+def load_settings(path: files.PathLike, model_name: str | None = None) -> tuple[Method, ...]:
+    """The methods in a file that `attnreal calibrate` wrote, to be used on `model_name`."""
+    content = files.read_versioned(path, _FORMAT, _VERSION)
+    entries, tuned_for = content.get("methods"), content.get("model")
     if not entries or not all(isinstance(entry, dict) and "name" in entry for entry in entries):
         raise ValueError(f'{path} must list "methods", each with a "name"')
-    return tuple(build(entry.pop("name"), entry) for entry in entries)
+    if model_name is not None and tuned_for and Path(tuned_for).name != Path(model_name).name:
+        warnings.warn(
+            f"{path} was tuned for {tuned_for}, not for {model_name or 'this model'}; "
+            "check it with `attnreal harm`, or calibrate again",
+            stacklevel=3,
+        )
+    return rebuilt(entries)
+
+
+def rebuilt(described: Sequence[dict[str, Any]]) -> tuple[Method, ...]:
+    """The reverse of `describe`."""
+    return tuple(
+        build(entry["name"], {key: value for key, value in entry.items() if key != "name"})
+        for entry in described
+    )
 
 
 def _fields(kind: Any) -> list[str]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, fields
 
 from torch import Tensor
 
-from ..hf.method import TwoBranchMethod
+from ..hf.method import NextToken, TwoBranchMethod
+from ..hf.request import Request
 from ..ops import checks
 
 
@@ -31,3 +33,16 @@ class Contrastive(TwoBranchMethod):
 
     def combine(self, main: Tensor, second: Tensor, step: int) -> Tensor:
         return main + self.weight(step) * (main - second)
+
+    def choose(self, request: Request, token: NextToken) -> Tensor:
+        """The plausibility cut-off, among the tokens that generation's own bans have left."""
+        scores = token.scores
+        if not self.plausibility:
+            return scores
+        main = token.main.masked_fill(scores == -math.inf, -math.inf)
+        floor = main.amax(-1, keepdim=True) + math.log(self.plausibility)
+        kept = scores.masked_fill(main < floor, -math.inf)
+        if (request.config.num_beams or 1) > 1:  # beams add up log-probabilities
+            lost = scores.logsumexp(-1, keepdim=True) - kept.logsumexp(-1, keepdim=True)
+            kept += lost.nan_to_num(0)
+        return kept

@@ -1,113 +1,128 @@
-"""Ending an answer when it starts to repeat itself. This is our addition, not the paper's."""
+"""Ending an answer when it starts to loop. This is our addition, not the paper's."""
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..extras import load
-from ..hf.method import LogitsProcessor, Method
+from ..hf.method import GOES_ON, Answers, Guard, Method
 from ..hf.request import Request
+from ..ops import checks
+from .sentences import Sentences
+from .vocabulary import vocabulary_of
 
-SENTENCE_ENDS = tuple(".!?\u3002\uff01\uff1f")
-SHORTEST_SENTENCE = 5  # tokens; "Yes." and list numbers may come again
-CYCLE_REPEATS, SHORTEST_CYCLING = 3, 48
+SHORTEST_SENTENCE = 4  # words; "Yes." and short labels may come again
+FEWEST_TOKENS = 5
+READING = 0.7  # a model that copies text is at least this sure of a token, in the geometric mean
 
 
 @dataclass(frozen=True)
 class LoopGuard(Method):
-    """Forces the end token after a repeated sentence, or once the text goes round in a cycle.
+    """Ends an answer before a repeat that the model doubts, and lets a likely one go on.
 
-    A sentence repeats if all of it, or its last `tokens` tokens, came earlier in the answer.
-    Finding sentences takes the tokenizer of `processor=`, or else the one saved with the model;
-    with neither, only cycles are caught. No token before the end is changed.
+    A repeat is a sentence that already came, or a cycle that has run twice more and for twice
+    `tokens` tokens. It is doubted if its joint probability is below `likely`. Finding sentences
+    takes the tokenizer of `processor=`, or else the one saved with the model; with neither, only
+    cycles are caught.
     """
 
     tokens: int = 16
+    likely: float = 0.2
 
     def __post_init__(self) -> None:
-        if not isinstance(self.tokens, int) or self.tokens < SHORTEST_SENTENCE:
-            raise ValueError(f"tokens must be a whole number from {SHORTEST_SENTENCE}")
+        if not isinstance(self.tokens, int) or self.tokens < FEWEST_TOKENS:
+            raise ValueError(f"tokens must be a whole number from {FEWEST_TOKENS}")
+        checks.number("likely", self.likely, 1, "above 0 and at most 1")
+        if not self.likely:
+            raise ValueError("likely must be above 0 and at most 1, not 0")
 
-    def logits_processor(self, request: Request) -> LogitsProcessor | None:
-        if request.config.eos_token_id is None:
+    def guard(self, request: Request) -> Guard:
+        return _Guard(self, request.tokenizer)
+
+
+class _Repeat(NamedTuple):
+    """In each answer. All but `is_found` count tokens, and are `[answers, 1]` as it is."""
+
+    is_found: Tensor
+    start: Tensor
+    stop: Tensor  # of the part that is judged
+    kept: Tensor
+
+
+@dataclass
+class _Guard:
+    settings: LoopGuard
+    tokenizer: Any
+
+    def kept(self, answers: Answers) -> Tensor:
+        tokens = answers.tokens
+        verdict = tokens.new_full((len(tokens), 1), GOES_ON)
+        if tokens.shape[1] <= SHORTEST_SENTENCE:
+            return verdict[:, 0]
+        sentences = self._sentences(tokens)
+        repeats = [] if sentences is None else [_sentence(sentences)]
+        if tokens.shape[1] > 2 * self.settings.tokens:
+            repeats.append(_cycle(answers, sentences, self.settings.tokens))
+        totals = torch.nn.functional.pad(answers.log_probs.cumsum(1), (1, 0))
+        for is_found, start, stop, kept in repeats:
+            earlier = totals.gather(1, start)
+            is_doubted = totals.gather(1, stop) - earlier <= math.log(self.settings.likely)
+            if not answers.is_stock:  # AttnReal makes its own loops likely
+                is_doubted |= earlier < start * math.log(READING)
+            is_allowed = (kept > 0) & answers.may_end.gather(1, kept)
+            verdict = torch.where(is_found & is_doubted & is_allowed, kept, verdict)
+        return verdict[:, 0]
+
+    def settled(self, tokens: Tensor, known: int) -> int:
+        # A cycle is cut within an ending of the text that also came earlier.
+        text, settled = "".join(map(chr, tokens.tolist())), known
+        while settled < len(text) and text.find(text[settled:]) == settled:
+            settled += 1
+        sentences = self._sentences(tokens[None])
+        if sentences is not None:
+            hashes, starts = sentences.hash[0], sentences.start[0]
+            for at in range(len(text))[-2:]:  # the guard has yet to see the last token
+                if not sentences.has_letter[0, at] or hashes[at] in hashes[: starts[at]]:
+                    settled = min(settled, int(sentences.before[0, at]))
+        return settled
+
+    def _sentences(self, tokens: Tensor) -> Sentences | None:
+        if self.tokenizer is None:
             return None
-        end = int(torch.as_tensor(request.config.eos_token_id).flatten()[0])
-        looping = self._test(request)
-
-        def guard(input_ids: Tensor, scores: Tensor) -> Tensor:
-            rows = [row for row, loops in enumerate(looping(input_ids)) if loops]
-            rows = [row for row in rows if scores[row, end] > -math.inf]  # min_new_tokens wins
-            if rows:
-                scores = scores.clone()
-                scores[rows] = -math.inf
-                scores[rows, end] = 0
-            return scores
-
-        return guard
-
-    def stopping_criterion(self, request: Request) -> Callable[..., Tensor] | None:
-        """With no end token to force, the guard stops generation instead."""
-        if request.config.eos_token_id is not None:
-            return None
-        looping = self._test(request)
-        return lambda input_ids, *_, **__: torch.tensor(looping(input_ids), device=input_ids.device)
-
-    def _test(self, request: Request) -> Callable[[Tensor], list[bool]]:
-        tokenizer = getattr(request.processor, "tokenizer", None)
-        if tokenizer is None:
-            tokenizer = load("attnreal_triton.hf.anatomy", "models").saved_tokenizer(request.model)
-        ends_sentence = sentence_test(tokenizer)
-        return lambda input_ids: [
-            self.loops(answer, ends_sentence)
-            for answer in input_ids[:, request.prompt_length :].tolist()
-        ]
-
-    def loops(self, answer: list[int], ends_sentence: Callable[[int], bool]) -> bool:
-        """Whether the answer should end here."""
-        if answer and ends_sentence(answer[-1]):
-            start = len(answer) - 1
-            while (
-                start > 0
-                and len(answer) - start <= self.tokens
-                and not ends_sentence(answer[start - 1])
-            ):
-                start -= 1
-            ending = answer[start + 1 :]  # the first token varies with the space before it
-            if len(ending) >= SHORTEST_SENTENCE - 1 and _occurs(ending, answer[: start + 1]):
-                return True
-        return _is_cycling(answer)
-
-    def cut(self, answer: list[int], tokenizer: Any) -> list[int]:
-        """What greedy decoding under the guard would have given."""
-        ends_sentence = sentence_test(tokenizer)
-        stops = (at for at in range(len(answer)) if self.loops(answer[:at], ends_sentence))
-        return answer[: next(stops, len(answer))]
+        return Sentences(vocabulary_of(self.tokenizer, tokens.device)[tokens])
 
 
-def sentence_test(tokenizer: Any) -> Callable[[int], bool]:
-    @functools.cache
-    def ends_sentence(token: int) -> bool:
-        text = "" if tokenizer is None else tokenizer.decode([token])
-        return text.rstrip().rstrip("\"')").endswith(SENTENCE_ENDS)
-
-    return ends_sentence
-
-
-def _occurs(run: list[int], text: list[int]) -> bool:
-    return any(token == run[0] and text[at : at + len(run)] == run for at, token in enumerate(text))
+def _sentence(sentences: Sentences) -> _Repeat:
+    """The sentence that ended just before the last token, if it had come already."""
+    last, earlier = slice(-2, -1), slice(-2)
+    is_same = sentences.ends[:, earlier] & (sentences.hash[:, earlier] == sentences.hash[:, last])
+    is_sentence = sentences.is_whole & sentences.has_letter & (sentences.words >= SHORTEST_SENTENCE)
+    start = sentences.start[:, last]
+    stop = torch.full_like(start, len(sentences.counts) - 1)
+    is_found = is_sentence[:, last] & is_same.any(1, keepdim=True)
+    return _Repeat(is_found, start, stop, sentences.before[:, last])
 
 
-def _is_cycling(answer: list[int]) -> bool:
-    for period in range(1, len(answer) // CYCLE_REPEATS + 1):
-        if answer[-1] == answer[-1 - period]:
-            span = max(CYCLE_REPEATS * period, SHORTEST_CYCLING)
-            if span <= len(answer) and answer[period - span :] == answer[-span:-period]:
-                return True
-    return False
+def _cycle(answers: Answers, sentences: Sentences | None, probe: int) -> _Repeat:
+    """The cycle whose period is the way back to where the last `probe` tokens last came."""
+    tokens, length = answers.tokens, answers.tokens.shape[1]
+    places = torch.arange(length, device=tokens.device)
+    is_match = (tokens[:, :-1].unfold(1, probe, 1) == tokens[:, None, -probe:]).all(2)
+    period = length - probe - (is_match * places[:-probe]).amax(1, keepdim=True)
+    differs = (tokens != tokens.gather(1, (places - period).clamp(min=0))) | (places < period)
+    start = (differs * places).amax(1, keepdim=True) + 1
+    is_found = length - start >= 2 * period.clamp(min=probe)
+    # A loop feeds itself, so only its first turn says whether the model meant it.
+    stop = (start + period.clamp(min=probe)).clamp(max=length)
+
+    may_cut = answers.may_end[:, 1:] & (places[1:] >= start)  # after each token
+    if sentences is not None:
+        at_sentence = may_cut & sentences.is_whole[:, :-1]
+        at_word = may_cut & sentences.ends_word[:, :-1]
+        may_cut = torch.where(at_sentence.any(1, keepdim=True), at_sentence, at_word)
+    kept = may_cut.byte().argmax(1, keepdim=True) + 1
+    return _Repeat(is_found & may_cut.any(1, keepdim=True), start, stop, kept)

@@ -48,7 +48,7 @@ def test_compare_streams_the_same_texts_that_single_runs_give(describe):
 
 
 def test_every_method_by_name(describe):
-    names = "none,default,vcd,m3id,pai,ritual,attnreal+enar"
+    names = "none,default,one-row,vcd,m3id,pai,ritual,attnreal+enar"
     printed = describe(
         "--method",
         names,
@@ -62,8 +62,8 @@ def test_every_method_by_name(describe):
     )
     found = texts(printed)
     assert list(found) == names.split(",")
-    assert all(found[name] != found["none"] for name in names.split(",")[2:])
-    assert json.loads(printed.splitlines()[3])["settings"][0]["growth"] == 0.5
+    assert all(found[name] != found["none"] for name in names.split(",")[3:])
+    assert json.loads(printed.splitlines()[4])["settings"][0]["growth"] == 0.5
 
 
 @pytest.mark.parametrize(

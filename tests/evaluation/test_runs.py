@@ -1,4 +1,3 @@
-import gc
 import json
 import os
 import subprocess
@@ -9,12 +8,10 @@ import tracemalloc
 import pytest
 
 import attnreal_triton as ar
-from attnreal_triton.evaluation import calibration, records, runs
-from attnreal_triton.evaluation.chair import Chair
+from attnreal_triton.evaluation import records, runs
 from attnreal_triton.hf.vlm import VLM
 from attnreal_triton.methods import catalogue
 
-from ..hf import families
 from ..hf.test_tensor_parallel import TWO_PROCESSES
 
 
@@ -37,13 +34,17 @@ def test_a_run_records_itself_scores_and_goes_past_a_bad_photo(
     found = records.read(tmp_path / "run")
     assert [record["image_id"] for record in found] == list("1234567")
     assert "cannot read" in found[2]["error"] and found[3]["caption"]
+    assert {(one["ended"], one["cut_off"]) for one in found if "error" not in one} <= {
+        ("itself", False),
+        ("limit", True),
+    }
     header = json.loads((tmp_path / "run/run.json").read_text())
     assert header["methods"] == [
         {"name": "attnreal", "alpha": 0.5, "threshold": 1.0, "layers": None}
     ]
     assert (header["format"], header["version"], header["seed"], len(header["items"])) == (
         "attnreal-run",
-        1,
+        2,
         0,
         7,
     )
@@ -96,10 +97,9 @@ def test_memory_stays_flat_over_ten_times_the_photos(saved_model, photos, tmp_pa
     )
     items, peaks = runs.photos_in(photos, "a"), []
     tracemalloc.start()
-    for copies in (1, 1, 10):
+    for copies in (10, 1, 10):  # the first fills Python's own free lists
         runs.run(vlm, photos, items * copies, tmp_path / f"run{len(peaks)}", settings)
         peaks.append(tracemalloc.get_traced_memory()[1])
-        gc.collect()
         tracemalloc.reset_peak()
     tracemalloc.stop()
     assert peaks[2] - peaks[1] < 300_000
@@ -117,70 +117,28 @@ def test_questions_with_labels_get_pope_scores(attnreal, command, tmp_path):
     assert summary["count"] == 2 and summary["accuracy"] == summary["yes"]
 
 
-def test_a_calibration_sweep_matches_single_runs(attnreal, saved_model, photos, labels, tmp_path):
-    from attnreal_triton.cli import main
-
-    common = [
-        str(part)
-        for part in (photos, "--model", saved_model, "--max-new-tokens", 30, *labels, "--json")
-    ]
-    main(
-        [
-            "calibrate",
-            *common,
-            "--out",
-            str(tmp_path / "sweep"),
-            "--alpha",
-            "0.6,0.2",
-            "--layers",
-            "all,1-2",
-        ]
+def test_variants_equal_single_runs_and_encode_each_photo_once(saved_model, photos, tmp_path):
+    vlm, encoded = VLM.load(saved_model), []
+    vlm.model.model.vision_tower.embeddings.register_forward_hook(
+        lambda _, args, out: encoded.append(len(out))
     )
-    rows = json.loads((tmp_path / "sweep/calibration.json").read_text())["rows"]
-    single = attnreal(
-        "eval",
-        *common,
-        "--out",
-        tmp_path / "one",
-        "--method",
-        "attnreal+guard",
-        "--alpha",
-        "0.2",
-        "--set",
-        "layers=1-2",
-    )
-    assert len(rows) == 5 and rows[4]["guarded"] == json.loads(single)
-    assert families.Image.open(tmp_path / "sweep/calibration.png").width > 1000
-
-
-def test_calibration_saves_the_best_setting_that_is_safe(saved_model, labels, tmp_path):
-    vlm, variants = VLM.load(saved_model), calibration.grid([0.9, 0.8, 0.7, 0.6], [1.0], [None])
-    texts = [
-        "dog cat car bench",  # the baseline; image 1 holds a dog and a cat
-        "dog cat car",
-        "dog cat cat cat car",  # the best that is safe
-        "a",  # loses F1
-        "dog cat a " * 12,  # loops, too briefly for the guard
-    ]
-    lines = [
-        {
-            "image_id": 1,
-            "variant": at,
-            "caption": text,
-            "cut_off": False,
-            "tokens": vlm.processor.tokenizer.encode(text),
-        }
-        for at, text in enumerate(texts)
-    ]
-    (tmp_path / "answers.jsonl").write_text("\n".join(map(json.dumps, lines)))
-    assert calibration.conclude(vlm, tmp_path, variants, Chair(labels[1], labels[3]))["best"] == 2
-    with ar.apply(vlm.model, settings=tmp_path / "settings.json") as handle:
-        assert handle.methods == (ar.AttnReal(0.8), ar.LoopGuard())
+    guard, items = ar.LoopGuard(), runs.photos_in(photos, "a")
+    variants = [(), (ar.AttnReal(0.2), guard), (ar.Anchored(0.2), guard), (ar.AttnReal(0.6), guard)]
+    settings = runs.Settings((), variants, {"max_new_tokens": 20}, batch_size=4)
+    runs.run(vlm, photos, items, tmp_path / "all", settings)
+    assert encoded == [4, 3] and "forward" not in vars(vlm.model.model.vision_tower)
+    found = [record["tokens"] for record in records.read(tmp_path / "all")]
+    assert len({str(found[at::4]) for at in range(4)}) == 4
+    for at, methods in enumerate(variants):
+        runs.run(
+            vlm, photos, items, tmp_path / str(at), runs.Settings(methods, (), settings.generation)
+        )
+        assert [record["tokens"] for record in records.read(tmp_path / str(at))] == found[at::4]
 
 
 def test_settings_files_keep_every_method_and_check_their_version(tmp_path):
     path = tmp_path / "settings.json"
-    recipes = ["attnreal+guard", "enar", "vcd", "m3id", "pai", "ritual"]
+    recipes = ["attnreal+guard", "anchored", "enar", "vcd", "m3id", "pai", "ritual"]
     for methods in catalogue.parse(
         recipes, ["strength=.5", "signal=saliency", "pai.layers=2-4"], ""
     ):

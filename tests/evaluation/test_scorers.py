@@ -1,3 +1,4 @@
+import bisect
 import functools
 import http.server
 import json
@@ -199,3 +200,51 @@ def test_fetched_files_are_checked_and_kept(data, tmp_path, monkeypatch):
             downloads.fetch("truth.json", "--data")
         server.shutdown()
     assert downloads.fetch("synonyms.txt", "--synonyms").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "repeats"),
+    [
+        ("A dog sits here. It is red. a dog sits here", True),
+        ("1. The **dog** is red.\n2. The dog is red!", True),
+        ("- Color: red and white\n- Color: red and white\n", True),
+        ("\u72d7\u5728\u8fd9\u91cc\u3002" * 2, True),
+        ("It is red. It is red.", False),
+        ("The tea costs $12.50 now. The tea costs $12.60 now.", False),
+    ],
+)
+def test_a_repeated_sentence(text, repeats):
+    assert statistics.repeats_a_sentence(text) == repeats
+
+
+def test_equal_recall_is_a_cut_of_the_side_with_more_true_objects(data):
+    chair = Chair(data / "chair/truth.json", data / "chair/synonyms.txt")
+    folder = data / "chair/captions/llava-1.5"
+    first, second = (records.read(path) for path in sorted(folder.iterdir())[:2])
+    more, fewer = sorted((first, second), key=lambda one: -chair.score(one)["true_objects"])
+    target = chair.score(fewer)
+
+    def cut(words):
+        return chair.score(records.shortened(more, words))
+
+    words = bisect.bisect_left(
+        range(300), target["true_objects"], key=lambda n: cut(n)["true_objects"]
+    )
+    expected = cut(words)["false_objects"] / target["false_objects"]
+    ratios = chair.score(more).summary(target)["ratios"]
+    assert ratios["false_at_equal_recall"] == pytest.approx(expected, abs=0.001)
+    low, high = ratios["intervals"]["false_at_equal_recall"]
+    assert low < expected < high and ratios["true_objects"] > 1
+    reverse = target.summary(chair.score(more))["ratios"]["false_at_equal_recall"]
+    assert reverse == pytest.approx(1 / expected, abs=0.001)
+
+
+def test_short_text_alone_wins_nothing_at_equal_recall(attnreal, labels, tmp_path):
+    captions = {1: "a dog a bench a cat a car", 2: "dog person cat bench car", 3: "dog bench"}
+    (tmp_path / "long.json").write_text(json.dumps(captions))
+    (tmp_path / "true.json").write_text(json.dumps(dict.fromkeys(captions, "dog")))
+    command = ["score", "chair", tmp_path / "long.json", *labels, "--against"]
+    cut = attnreal(*command, tmp_path / "long.json", "--max-words", 3, "--json")
+    ratios = json.loads(cut)["ratios"]
+    assert (ratios["false_at_equal_recall"], ratios["false_objects"]) == (1, 0.4)
+    assert "false_objects ÷ the other's: - (- to -)" in attnreal(*command, tmp_path / "true.json")

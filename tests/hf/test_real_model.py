@@ -113,7 +113,7 @@ def test_a_pipeline_and_a_streaming_thread(vlm, inputs):
         [result] = pipeline(
             [{"role": "user", "content": content}], max_new_tokens=16, return_full_text=False
         )
-        assert handle.calls == 15 * 30
+        assert handle.calls == 15 * 30 and handle.acted == handle.methods
         thread = threading.Thread(
             target=vlm.model.generate, kwargs={**inputs, "max_new_tokens": 16, "streamer": streamer}
         )

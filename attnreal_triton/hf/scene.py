@@ -1,0 +1,75 @@
+"""What attention must know about the rows that the decoder is running."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..layout import TokenLayout
+from .method import Rule, UnsupportedError
+
+
+class Scene(NamedTuple):
+    layout: TokenLayout
+    rules: list[Rule]
+    knows_padding: bool = True  # the layout hides it
+    is_second_view: bool = False  # some rows are a second branch
+
+    def only(self, is_kept: Tensor) -> Scene:
+        """The scene of these rows, which are those of whole prompts."""
+        layout = self.layout.rows(is_kept.view(self.layout.batch, -1)[:, 0])
+        rules = rules_for_rows(self.rules, is_kept, len(is_kept), is_kept.device)
+        return self._replace(layout=layout, rules=rules)
+
+
+def rules_for_rows(rules: list[Rule], index: Tensor, count: int, device: Any) -> list[Rule]:
+    """Each row takes value `index[row]` of every per-sequence setting, which must have `count`."""
+
+    def pick(name: str, setting: float | Tensor) -> float | Tensor:
+        if not isinstance(setting, Tensor):
+            return setting
+        if len(setting) != count:
+            raise ValueError(
+                f"{name} has {len(setting)} values but the batch has {count} prompts; give one for "
+                "each, or use sweep() to run one prompt under several settings"
+            )
+        return setting[index].to(device)
+
+    def picked(rule: Rule) -> Rule:
+        return rule._replace(
+            alpha=pick("alpha", rule.alpha), threshold=pick("threshold", rule.threshold)
+        )
+
+    return _by_layer(picked, rules)
+
+
+def rules_for_branches(main: list[Rule], second: list[Rule], is_second: Tensor) -> list[Rule]:
+    """Each row under the rules of its own branch."""
+
+    def either(own: float | Tensor, other: float | Tensor) -> float | Tensor:
+        is_same = not isinstance(own, Tensor) and not isinstance(other, Tensor) and own == other
+        return own if is_same else torch.where(is_second, other, own).float()
+
+    def merged(own: Rule, other: Rule) -> Rule:
+        if own.visual_boost != other.visual_boost:
+            raise UnsupportedError("the branches of a layer must have one visual_boost")
+        return own._replace(
+            alpha=either(own.alpha, other.alpha), threshold=either(own.threshold, other.threshold)
+        )
+
+    return _by_layer(merged, main, second)
+
+
+def _by_layer(change: Callable[..., Rule], *lists: list[Rule]) -> list[Rule]:
+    """Layers with the same settings get one object, by which they know that they share a plan."""
+    made: dict[tuple[Any, ...], Rule] = {}
+    rules = []
+    for given in zip(*lists, strict=True):
+        kind = tuple(id(one) if isinstance(one, Tensor) else one for rule in given for one in rule)
+        if kind not in made:
+            made[kind] = change(*given)
+        rules.append(made[kind])
+    return rules

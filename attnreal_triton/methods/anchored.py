@@ -1,0 +1,92 @@
+"""AttnReal anchored to the stock model. This is our addition, not the paper's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..hf.branches import Branch
+from ..hf.method import Method, NextToken, Rule, TwoBranchMethod
+from ..hf.request import Request
+from ..ops import checks
+from .attnreal import AttnReal, Setting
+from .vocabulary import vocabulary_of
+
+CANDIDATES = 10
+PHRASE = 4  # tokens
+
+
+@dataclass(frozen=True)
+class Anchored(TwoBranchMethod):
+    """An AttnReal row ranks the words that a stock row finds plausible. Both get the same tokens.
+
+    Numbers, structured output and the choice to end stay as the stock row gives them.
+
+    Args:
+        alpha, threshold, layers: Those of the AttnReal row.
+        strength: Words rank by `l + strength * (l - l0)`, for AttnReal's logits and stock's.
+        plausibility: A word needs this share of the stock row's top probability.
+        one_row_alpha: The plain AttnReal that stands in where two rows cannot run.
+    """
+
+    alpha: Setting = 0.7
+    threshold: Setting = 1.0
+    layers: Iterable[int] | None = None
+    strength: float = 1.0
+    plausibility: float = 0.1
+    one_row_alpha: float = 0.95
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self._attnreal()).items():
+            object.__setattr__(self, name, value)
+        checks.number("strength", self.strength, 1e6, "between 0 and 1e6")
+        checks.number("plausibility", self.plausibility, 1, "between 0 and 1")
+        checks.number("one_row_alpha", self.one_row_alpha, 1, "between 0 and 1")
+
+    def _attnreal(self) -> AttnReal:
+        return AttnReal(self.alpha, self.threshold, self.layers)
+
+    def second_branch(self, request: Request) -> Branch | None:
+        return None if request.tokenizer is None else Branch()
+
+    def second_rules(self, rules: list[Rule]) -> list[Rule]:
+        return self._attnreal().rules(rules)
+
+    def one_row(self) -> Method:
+        return AttnReal(self.one_row_alpha)
+
+    def choose(self, request: Request, token: NextToken) -> Tensor:
+        """The candidates swap their stock scores, so sampling stays exactly as varied."""
+        answers, scores = token.answers, token.scores
+        if not answers.shape[1]:
+            return scores
+        vocabulary = vocabulary_of(request.tokenizer, scores.device)
+        best, tokens = scores.topk(min(CANDIDATES, scores.shape[1]))
+        is_word, said = vocabulary[tokens].is_prose, vocabulary[answers]
+        in_prose = ~(said.is_structure.any(1, keepdim=True) | said.ends_in_digit[:, -1:])
+        is_plausible = (best - best[:, :1]).exp() >= max(self.plausibility, 1e-30)
+        is_candidate = is_word & is_plausible & ~_repeats_a_phrase(answers, tokens)
+        is_candidate &= in_prose & is_word[:, :1]
+        is_candidate[:, 0] = True
+
+        pull = token.second.gather(1, tokens) - token.main.gather(1, tokens)
+        merit = (best + (1 + self.strength) * pull).masked_fill(~is_candidate, -math.inf)
+        ranked = tokens.gather(1, merit.argsort(dim=1, descending=True, stable=True))
+        given = best.gather(1, (~is_candidate).byte().argsort(dim=1, stable=True))
+        # Half-precision logits often tie, and the first in rank must still win.
+        raised = given[:, 0].nextafter(given[:, 0] + 1)
+        given[:, 0] = torch.where(is_candidate[:, 1:].any(1), raised, given[:, 0])
+        return scores.scatter(1, ranked, given)
+
+
+def _repeats_a_phrase(answers: Tensor, tokens: Tensor) -> Tensor:
+    """Whether each of `tokens` would complete a phrase that its answer already holds."""
+    if answers.shape[1] < PHRASE:
+        return torch.zeros_like(tokens, dtype=torch.bool)
+    phrases = answers.unfold(1, PHRASE, 1)
+    has_begun = (phrases[..., :-1] == answers[:, None, 1 - PHRASE :]).all(2, keepdim=True)
+    return (has_begun & (phrases[..., -1:] == tokens[:, None])).any(1)
