@@ -88,12 +88,9 @@ def _print(result: dict[str, Any], options: argparse.Namespace) -> None:
 
 
 def _line(row: dict[str, Any]) -> str:
-    label, scores = "no mitigation", row["scores"]
-    if row["methods"]:
-        first = row["methods"][0]
-        label = "+".join(method["name"] for method in row["methods"])
-        label += f" {first['alpha']:g}, threshold {first['threshold']:g}, "
-        label += layer_span(first["layers"])
+    scores, first = row["scores"], row["methods"][0]
+    label = "+".join(method["name"] for method in row["methods"])
+    label += f" {first['alpha']:g}, threshold {first['threshold']:g}, {layer_span(first['layers'])}"
     true, false, equal = (
         shared.figure(scores.get("ratios", {}).get(name))
         for name in ("true_objects", "false_objects", "false_at_equal_recall")

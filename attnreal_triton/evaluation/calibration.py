@@ -23,6 +23,7 @@ MOST_REPEATING = 2.0  # percent of captions
 FEWEST_TRUE = 0.95  # of stock's true objects
 ONE_ROW_ALPHAS = (1.0, 0.98, 0.95, 0.9, 0.85)
 HELD_OUT = 0.25
+PLAIN = (AttnReal(1.0),)  # the stock model's attention, on our faster kernels and cache
 LARGEST_GRID = 256
 
 
@@ -73,7 +74,7 @@ def calibrate(
     ids = [{records.image_id(item.image) for item in part.items} for part in (tuning, held_out)]
     if both := ids[0] & ids[1]:
         raise ValueError(f"image {min(both)} is among both the tuning and the held-out photos")
-    recipes = [(), *((candidate, LoopGuard()) for candidate in candidates)]
+    recipes = [PLAIN, *((candidate, LoopGuard()) for candidate in candidates)]
     if not runs.run(load(None), *tuning, out, dataclasses.replace(settings, variants=recipes)):
         return None
     rows: list[dict[str, Any]] = [
@@ -96,7 +97,9 @@ def calibrate(
     if best is not None and one_row_alpha is not None:
         chosen = dataclasses.replace(candidates[best - 1], one_row_alpha=one_row_alpha), LoopGuard()
         vlm, folder = load(None), out / f"held-out-{best}"
-        runs.run(vlm, *held_out, folder, dataclasses.replace(settings, variants=[(), chosen]), True)
+        runs.run(
+            vlm, *held_out, folder, dataclasses.replace(settings, variants=[PLAIN, chosen]), True
+        )
         stock, scores = _scores(folder, 2, scorer)
         result["best"] = best
         result["held_out"] = {

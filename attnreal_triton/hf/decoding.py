@@ -38,16 +38,20 @@ class Decoding:
         outputs["logits"] = logits[:, None]
         self.step += 1
 
+    @property
+    def is_needed(self) -> bool:
+        return self.endings.guard is not None or self.cast.two_branch is not None
+
     def first(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         logits = scores if self.main is None else self.main.to(scores.device)
         self.endings.observe(input_ids[:, self.request.prompt_length :], logits)
         return scores
 
     def last(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        answers, chosen = input_ids[:, self.request.prompt_length :], scores
+        answers = self.endings.recall(input_ids[:, self.request.prompt_length :], scores)
         if self.main is not None and self.second is not None:
             assert self.cast.two_branch is not None
             main, second = self.main.to(scores.device), self.second.to(scores.device)
             token = NextToken(answers, scores, main, second)
-            chosen = self.cast.two_branch.choose(self.request, token)
-        return self.endings.enforce(answers, scores, chosen)
+            scores = self.cast.two_branch.choose(self.request, token)
+        return self.endings.enforce(answers, scores)

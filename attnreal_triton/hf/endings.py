@@ -35,27 +35,29 @@ class Endings:
         # A draft is judged by the model that it is for.
         self.guard = guards[0] if guards and not config.is_assistant else None
         self.request, self.is_stock = request, cast.has_stock_row
-        ends = [] if config.eos_token_id is None else config.eos_token_id
-        self.ends: list[int] = torch.as_tensor(ends).flatten().tolist()
+        self.ends = request.end_tokens
         self.pad = int(
             (self.ends or [0])[0] if config.pad_token_id is None else config.pad_token_id
         )
         self.history = History(config.num_beams or 1)
 
     def observe(self, answers: Tensor, logits: Tensor) -> None:
-        if self.guard is not None:
-            top = logits.topk(min(LIKELIEST, logits.shape[1]))
-            log_probs = top.values - logits.logsumexp(1, keepdim=True)
-            self.history.note(answers, likeliest=top.indices, log_probs=log_probs)
+        top = logits.topk(min(LIKELIEST, logits.shape[1]))
+        log_probs = top.values - logits.logsumexp(1, keepdim=True)
+        self.history.note(answers, likeliest=top.indices, log_probs=log_probs)
 
-    def enforce(self, answers: Tensor, allowed: Tensor, scores: Tensor) -> Tensor:
-        """Force the end token where the guard says so. `allowed` shows the user's bans."""
+    def recall(self, answers: Tensor, scores: Tensor) -> Answers:
+        """`scores` show whether the user allows an end here."""
+        may_end = scores[:, self.ends[0]] > BANNED if self.ends else answers.new_ones(len(answers))
+        self.history.note(answers, may_end=may_end.bool())
+        return self._recalled(answers)
+
+    def enforce(self, answers: Answers, scores: Tensor) -> Tensor:
+        """Force the end token where the guard says so."""
         if self.guard is None:
             return scores
-        may_end = allowed[:, self.ends[0]] > BANNED if self.ends else answers.new_ones(len(answers))
-        self.history.note(answers, may_end=may_end.bool())
-        kept = self.guard.kept(self._recalled(answers))
-        self.history.note(answers, kept=kept)
+        kept = self.guard.kept(answers)
+        self.history.note(answers.tokens, kept=kept)
         if not self.ends:
             return scores
         return torch.where(kept[:, None] == GOES_ON, scores, self._only_the_end(scores))

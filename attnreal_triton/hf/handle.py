@@ -262,10 +262,13 @@ class Handle:
         run, stock = self._thread.run, self._stock["_get_logits_processor"]
         if run is None or generation_config.is_assistant:
             return stock(generation_config, **options)
-        last = [run.decoding.last, *[run.drop_finished] * run.may_drop_finished]
+        first, last = (
+            ([run.decoding.first], [run.decoding.last]) if run.decoding.is_needed else ([], [])
+        )
+        last += [run.drop_finished] * run.may_drop_finished
         given = LogitsProcessorList([*options.pop("logits_processor"), *map(_Processor, last)])
         made = stock(generation_config, logits_processor=given, **options)
-        return LogitsProcessorList([_Processor(run.decoding.first), *made])
+        return LogitsProcessorList([*map(_Processor, first), *made])
 
     def _drafter(self, *, logits_processor: Any, **options: Any) -> Any:
         """A draft's logits must not be taken for the model's."""

@@ -36,22 +36,22 @@ class Rule(NamedTuple):
         return self.reallocates or self.visual_boost != 0
 
 
-class NextToken(NamedTuple):
-    """What is known when a token is to be chosen. Each tensor has a row for each sequence."""
-
-    answers: Tensor  # the tokens so far
-    scores: Tensor  # after generation's bans and penalties, and the user's logits processors
-    main: Tensor  # each branch's own logits
-    second: Tensor
-
-
 class Answers(NamedTuple):
-    """The text so far, for a guard. Each tensor is `[sequences, tokens]`."""
+    """The text so far. Each tensor is `[sequences, tokens]`."""
 
     tokens: Tensor
     log_probs: Tensor  # of each token, in the main branch
     may_end: Tensor  # whether the end token was allowed in each token's place
     is_stock: bool  # the main branch is the stock model
+
+
+class NextToken(NamedTuple):
+    """What is known when a token is to be chosen. Each tensor has a row for each sequence."""
+
+    answers: Answers
+    scores: Tensor  # after generation's bans and penalties, and the user's logits processors
+    main: Tensor  # each branch's own logits
+    second: Tensor
 
 
 class Guard(Protocol):

@@ -44,6 +44,11 @@ class Request:
             return tokenizer
         return load("attnreal_triton.hf.anatomy", "models").saved_tokenizer(self.model)
 
+    @functools.cached_property
+    def end_tokens(self) -> list[int]:
+        ends = self.config.eos_token_id
+        return [] if ends is None else torch.as_tensor(ends).flatten().tolist()
+
     def visual_tokens(self) -> Tensor:
         """Bool, shaped like the prompt."""
         if self.layout is not None:

@@ -126,7 +126,7 @@ class Run:
     def drop_finished(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         """A logits processor that takes finished prompts out of the decoder's batch."""
         answers = input_ids[:, self.request.prompt_length :]
-        is_done = torch.isin(answers, answers.new_tensor(self.decoding.endings.ends)).any(1)
+        is_done = torch.isin(answers, answers.new_tensor(self.request.end_tokens)).any(1)
         is_going = ~is_done.view(self.prompts, -1).all(1).repeat_interleave(self.copies)
         rows = self.rows or Rows.ordered(len(answers), 1, 1, answers.device)
         is_kept = is_going[rows.source]

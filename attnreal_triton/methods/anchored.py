@@ -14,6 +14,7 @@ from ..hf.method import Method, NextToken, Rule, TwoBranchMethod
 from ..hf.request import Request
 from ..ops import checks
 from .attnreal import AttnReal, Setting
+from .loop_guard import READING
 from .vocabulary import vocabulary_of
 
 CANDIDATES = 10
@@ -24,12 +25,13 @@ PHRASE = 4  # tokens
 class Anchored(TwoBranchMethod):
     """An AttnReal row ranks the words that a stock row finds plausible. Both get the same tokens.
 
-    Numbers, structured output and the choice to end stay as the stock row gives them.
+    Numbers, structured output and text that is being read stay as the stock row gives them.
 
     Args:
         alpha, threshold, layers: Those of the AttnReal row.
         strength: Words rank by `l + strength * (l - l0)`, for AttnReal's logits and stock's.
         plausibility: A word needs this share of the stock row's top probability.
+        reading: An answer whose tokens are this likely, in the geometric mean, is being read.
         one_row_alpha: The plain AttnReal that stands in where two rows cannot run.
     """
 
@@ -38,14 +40,15 @@ class Anchored(TwoBranchMethod):
     layers: Iterable[int] | None = None
     strength: float = 1.0
     plausibility: float = 0.1
+    reading: float = READING
     one_row_alpha: float = 0.95
 
     def __post_init__(self) -> None:
         for name, value in vars(self._attnreal()).items():
             object.__setattr__(self, name, value)
         checks.number("strength", self.strength, 1e6, "between 0 and 1e6")
-        checks.number("plausibility", self.plausibility, 1, "between 0 and 1")
-        checks.number("one_row_alpha", self.one_row_alpha, 1, "between 0 and 1")
+        for name in ("plausibility", "reading", "one_row_alpha"):
+            checks.number(name, getattr(self, name), 1, "between 0 and 1")
 
     def _attnreal(self) -> AttnReal:
         return AttnReal(self.alpha, self.threshold, self.layers)
@@ -61,16 +64,20 @@ class Anchored(TwoBranchMethod):
 
     def choose(self, request: Request, token: NextToken) -> Tensor:
         """The candidates swap their stock scores, so sampling stays exactly as varied."""
-        answers, scores = token.answers, token.scores
-        if not answers.shape[1]:
+        answers, scores = token.answers.tokens, token.scores
+        if answers.shape[1] < 2:
             return scores
         vocabulary = vocabulary_of(request.tokenizer, scores.device)
         best, tokens = scores.topk(min(CANDIDATES, scores.shape[1]))
-        is_word, said = vocabulary[tokens].is_prose, vocabulary[answers]
-        in_prose = ~(said.is_structure.any(1, keepdim=True) | said.ends_in_digit[:, -1:])
+        is_free, said = vocabulary[tokens].is_prose, vocabulary[answers]
+        is_fixed = said.is_structure.any(1) | said.ends_in_digit[:, -1] | ~is_free[:, 0]
+        # The first token chooses a format, and so is unsure even where the rest is copied.
+        is_fixed |= token.answers.log_probs[:, 1:].mean(1).exp() > self.reading
+        for end in request.end_tokens:
+            is_free |= tokens == end
         is_plausible = (best - best[:, :1]).exp() >= max(self.plausibility, 1e-30)
-        is_candidate = is_word & is_plausible & ~_repeats_a_phrase(answers, tokens)
-        is_candidate &= in_prose & is_word[:, :1]
+        is_candidate = is_free & is_plausible & ~_repeats_a_phrase(answers, tokens)
+        is_candidate &= ~is_fixed[:, None]
         is_candidate[:, 0] = True
 
         pull = token.second.gather(1, tokens) - token.main.gather(1, tokens)

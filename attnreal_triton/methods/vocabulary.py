@@ -23,7 +23,7 @@ class Marks(NamedTuple):
     key: Any  # a hash of its letters and digits, whatever their case; 0 if it has none
     brackets: Any  # how many it opens, less those that it closes
     backticks: Any
-    is_prose: Any  # a word or plain punctuation
+    is_prose: Any  # the start of a word, or plain punctuation
     is_structure: Any
     has_letter: Any
     has_newline: Any
@@ -76,11 +76,12 @@ def _marks(text: str) -> Marks:
     # Most tokenizers put a lone space before a number.
     is_unclear = not text.strip(" ") or _PIECE_OF_A_LETTER in text
     is_ideograph = bool(text) and unicodedata.east_asian_width(text[0]) == "W"
+    is_within_word = text[:1].isalnum() and not is_ideograph
     return Marks(
         key=zlib.crc32(letters.encode()),
         brackets=sum(map(text.count, "([{")) - sum(map(text.count, ")]}")),
         backticks=text.count("`"),
-        is_prose=not (is_structure or is_figure or is_unclear),
+        is_prose=not (is_structure or is_figure or is_unclear or is_within_word),
         is_structure=is_structure,
         has_letter=any(map(str.isalpha, text)),
         has_newline="\n" in text,

@@ -13,7 +13,7 @@ from ..hf.families import Image
 
 # Every photo holds a dog, and none a bench or a person.
 CAPTIONS = {
-    None: "bench person dog",
+    1.0: "bench person dog",
     0.9: "bench dog",
     0.8: "dog",  # the best
     0.7: "a",  # names nothing
@@ -24,7 +24,7 @@ CAPTIONS = {
 @pytest.fixture
 def calibrate(attnreal, saved_model, photos, labels, tmp_path, monkeypatch):
     def answer(vlm, pictures, questions, recipes, **_):
-        texts = [CAPTIONS[recipe[0].alpha if recipe else None] for recipe in recipes]
+        texts = [CAPTIONS[recipe[0].alpha] for recipe in recipes]
         return [[Answer(text, [], "itself")] * len(pictures) for text in texts]
 
     def run(*options, harmful=(), **how):

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import attnreal_triton as ar
 from attnreal_triton.hf.anatomy import CACHE
 from attnreal_triton.hf.decoding import Decoding
-from attnreal_triton.hf.method import NextToken
+from attnreal_triton.hf.method import Answers, NextToken
 from attnreal_triton.hf.request import Request
 
 from ..oracle import DEVICE, O
@@ -28,8 +28,8 @@ def ranked(answer, scores, stock, moved):
     """The candidates in stock's order and in the anchored one, the slow way."""
     order = scores.argsort(descending=True)[:10].tolist()
     text = PROSE.tokenizer.decode(answer)
-    is_word = [PIECES[token] not in ("", *"0123|") for token in order]
-    if not answer or not is_word[0] or "|" in text or PIECES[answer[-1]].isdigit():
+    is_word = [PIECES[token] not in ("", *"a0123|") for token in order]
+    if len(answer) < 2 or not is_word[0] or "|" in text or PIECES[answer[-1]].isdigit():
         return order[:1], order[:1]
     phrases = [answer[at : at + 4] for at in range(len(answer) - 3)]
     candidates = order[:1] + [
@@ -191,31 +191,58 @@ def test_the_users_processors_hold():
     assert torch.equal(off, model.generate(**inputs, **options))
 
 
-@pytest.mark.parametrize(
-    ("answer", "first", "second", "chosen"),
-    [
-        (" aa", " ab", " ac", " ac"),
-        (" aa", "1", " ac", "1"),
-        (" aa", " ab", "1", " ab"),
-        (" aa", " ab", "|", " ab"),
-        (" aa1", ".", " ac", "."),
-        ("| aa", " ab", " ac", " ab"),
-        (" aa", "", " ac", ""),  # a special token, such as the end
-        (" aa", " ab", "", " ab"),
-        (" aa ab ac ad aa ab ac", " ae", " ad", " ae"),
-        (" aa ab ac ad aa ab ac", " ad", " ae", " ae"),
-    ],
-)
-@pytest.mark.parametrize("gap", [0.0, 0.5])
-def test_only_words_in_prose_change(answer, first, second, chosen, gap):
-    stock, tokens = torch.full((1, 96), -20.0), [PIECES.index(first), PIECES.index(second)]
+def chosen(answer, first, second, gap=0.5, sure=0.3):
+    """The winner when stock ranks `first` over `second`, and AttnReal much prefers `second`."""
+    ids = {**{piece: at for at, piece in enumerate(PIECES)}, "end": 2, "special": 1}
+    stock, tokens = torch.full((1, 96), -20.0), [ids[first], ids[second]]
     stock[0, tokens] = torch.tensor([1.0, 1.0 - gap])
     moved = stock.index_fill(1, torch.tensor(tokens[1:]), 9.0)
-    token = NextToken(torch.tensor([PROSE.tokenizer.encode(answer)]), stock, stock, moved)
-    scores = METHOD.choose(Request(None, PROSE, {}, None), token)
+    said = torch.tensor([PROSE.tokenizer.encode(answer)])
+    answers = Answers(said, torch.full(said.shape, math.log(sure)), said >= 0, True)
+    request = Request(None, PROSE, {}, None, config=hf.GenerationConfig(eos_token_id=2))
+    scores = METHOD.choose(request, NextToken(answers, stock, stock, moved))
     assert_close(scores.sort().values, stock.sort().values)
-    if gap or chosen == second:
-        assert PIECES[scores.argmax()] == chosen
+    return [first, second][tokens.index(scores.argmax())]
+
+
+@pytest.mark.parametrize(
+    ("answer", "first", "second"),
+    [
+        (" aa ab", " ab", " ac"),
+        (" aa ab", " ab", "."),
+        (" aa ab.", " ab", "end"),
+        (" aa1 ab", " ab", " ac"),
+        (" aa ab ac ad aa ab ac", " ad", " ae"),
+    ],
+)
+def test_attnreal_chooses_among_plausible_words(answer, first, second):
+    assert chosen(answer, first, second) == second
+    assert chosen(answer, first, second, gap=2.4) == first
+    assert chosen(answer, first, second, sure=0.8) == first  # it is being read
+
+
+def test_attnreals_choice_wins_a_tie():
+    assert chosen(" aa ab", " ab", " ac", gap=0) == " ac"
+    assert chosen(" aa ab", " ac", " ab", gap=0) == " ab"
+
+
+@pytest.mark.parametrize(
+    ("answer", "first", "second"),
+    [
+        (" aa ab", "1", " ac"),
+        (" aa ab", " ab", "1"),
+        (" aa ab", " ab", "|"),
+        (" aa ab", "a", " ac"),  # within a word
+        (" aa ab", " ab", "a"),
+        (" aa ab", "end", " ac"),
+        (" aa ab", " ab", "special"),
+        (" aa1", ".", " ac"),
+        ("| aa", " ab", " ac"),
+        (" aa ab ac ad aa ab ac", " ae", " ad"),
+    ],
+)
+def test_the_rest_stays_as_stock_gives_it(answer, first, second):
+    assert chosen(answer, first, second) == first
 
 
 def test_choosing_a_token_never_reads_a_value_on_the_host():

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import attnreal_triton as ar
 
 from ..oracle import DEVICE, O, T, V
-from . import plain
+from . import plain, test_anchored
 from .families import ONE, OTHER, TEXT, VISION, build, model_of, picture, prompt, transformers
 from .plain import SCORED
 
@@ -191,6 +191,7 @@ def test_a_peft_adapter(model, inputs):
     with ar.apply(adapted, STRONG):
         output = run(adapted, inputs, num_beams=2)
     plain.assert_matches(model, output, [inputs], alpha=0.3)
+    test_anchored.check(model, test_anchored.generate(adapted, inputs)[0], [inputs])
 
 
 def test_a_device_map_with_offloaded_layers(model, inputs, tmp_path):
@@ -209,6 +210,7 @@ def test_a_device_map_with_offloaded_layers(model, inputs, tmp_path):
     with ar.apply(spread, ar.AttnReal([0.3])):
         output = run(spread, inputs, num_beams=2)
     plain.assert_matches(model, output, [inputs], alpha=0.3)
+    test_anchored.check(model, test_anchored.generate(spread, inputs)[0], [inputs])
 
 
 def test_a_model_that_drafts_for_itself(inputs):
