@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -64,7 +65,10 @@ class Endings:
 
     def has_ended(self, input_ids: Tensor, *_: Any, **__: Any) -> Tensor:
         """The stopping criterion for a model with no end token to force."""
-        [kept] = self.history.along(input_ids[:, self.request.prompt_length :], "kept")
+        answers = input_ids[:, self.request.prompt_length :]
+        if self.history.length < answers.shape[1]:  # a draft, or a loop with no processors
+            return answers.new_zeros(len(answers), dtype=torch.bool)
+        [kept] = self.history.along(answers, "kept")
         return (kept != GOES_ON).any(1)
 
     def outcomes(self, answers: Tensor, is_final: bool = True) -> list[Outcome]:
@@ -74,6 +78,11 @@ class Endings:
             length = next((at for at, token in enumerate(tokens) if token in self.ends), width)
             found.append(Outcome("itself" if length < width else "limit", length))
         if self.guard is None or not width:
+            return found
+        if self.history.length < width:
+            warnings.warn(
+                "the decoding loop ran no logits processors, and so no guard", stacklevel=2
+            )
             return found
         recalled, [verdicts] = self._recalled(answers), self.history.along(answers, "kept")
         for row, ((ending, length), noted) in enumerate(zip(found, verdicts.tolist(), strict=True)):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import inspect
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -26,20 +25,11 @@ from .method import Ending, Method, UnsupportedError
 from .request import Prompt, Request
 from .run import Captured, Run
 from .scene import Scene, rules_for_rows
+from .threads import PerThread, UnderWay
 from .trace import Trace
 
 _NOT_INPUTS = {"cache", "past_key_values", "use_cache", "kwargs", "logits_to_keep"}
 _PLAIN_MODES = {"greedy_search", "sample", "beam_search", "beam_sample"}
-
-
-class _Thread(threading.local):
-    """Each thread has its own run. Unlike a ContextVar, torch.compile can read this."""
-
-    def __init__(self) -> None:
-        self.run: Run | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Thread, ()
 
 
 class _Processor:
@@ -85,7 +75,7 @@ class Handle:
         self.endings: list[Ending] = []  # why each sequence of the latest call ended
         self._share_prompt, self._backend = share_prompt, backend
         self._variants = variants
-        self._thread = _Thread()
+        self._thread, self._under_way = PerThread(), UnderWay()
         self._calls = 0
         # A compiled step that changed a Python number would be compiled again for each value.
         device = "cpu" if decoder.device.type == "meta" else decoder.device
@@ -124,6 +114,11 @@ class Handle:
         return self._calls + int(self._compiled_calls)
 
     def remove(self) -> None:
+        """Restore the model, once the calls that other threads have begun are over."""
+        with self._under_way.over():
+            self._restore()
+
+    def _restore(self) -> None:
         if not self._hooks:
             return
         for hook in self._hooks:
@@ -154,8 +149,13 @@ class Handle:
         arguments = dict(self._generate_signature.bind_partial(*args).arguments, **kwargs)
         if "past_key_values" in arguments:  # newer releases still take the older name
             arguments[CACHE] = arguments.pop("past_key_values")
-        if self._thread.run is not None or not self._hooks:  # drafting for itself, or removed
-            return self._stock["generate"](**arguments)
+        if self._thread.run is None:  # or else it is drafting for itself
+            with self._under_way:
+                if self._hooks:
+                    return self._mitigated(arguments, images, layout)
+        return self._stock["generate"](**arguments)
+
+    def _mitigated(self, arguments: dict[str, Any], images: Any, layout: Any) -> Any:
         request = self._request(arguments, images, layout)
         refusals.check_call(request, arguments)
         cast, branch = self._form(request, arguments.get(CACHE))

@@ -14,11 +14,13 @@ class History:
 
     def __init__(self, beams: int) -> None:
         self.beams = beams
+        self.length = 0  # the positions noted
         self._tables: dict[str, Tensor] = {}
 
     def note(self, answers: Tensor, **values: Tensor) -> None:
         """`values` hold for the position after `answers`."""
         position = answers.shape[1]
+        self.length = max(self.length, position + 1)
         if self.beams > 1:
             values["print"] = _fingerprints(answers)[:, -1]
         for name, value in values.items():
@@ -39,7 +41,10 @@ class History:
         own = _fingerprints(answers)[:, :-1].view(prompts, rows // prompts, 1, length)
         beam = (own == noted.view(prompts, 1, self.beams, length)).byte().argmax(2)
         first_beam = torch.arange(prompts, device=beam.device)[:, None, None] * self.beams
-        holders, positions = (beam + first_beam).flatten(0, 1), torch.arange(length).to(beam)
+        holders, positions = (
+            (beam + first_beam).flatten(0, 1),
+            torch.arange(length, device=beam.device),
+        )
         return [table[holders, positions] for table in tables]
 
 

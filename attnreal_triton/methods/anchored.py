@@ -74,7 +74,7 @@ class Anchored(TwoBranchMethod):
         # The first token chooses a format, and so is unsure even where the rest is copied.
         is_fixed |= token.answers.log_probs[:, 1:].mean(1).exp() > self.reading
         for end in request.end_tokens:
-            is_free |= tokens == end
+            is_free |= (tokens == end) & said.ends_in_stop[:, -1:]
         is_plausible = (best - best[:, :1]).exp() >= max(self.plausibility, 1e-30)
         is_candidate = is_free & is_plausible & ~_repeats_a_phrase(answers, tokens)
         is_candidate &= ~is_fixed[:, None]

@@ -52,8 +52,7 @@ def vocabulary_of(tokenizer: Any, device: torch.device) -> Vocabulary:
     by_device = _known.setdefault(tokenizer, {})
     if device not in by_device:
         columns = zip(*map(_marks, [*_texts(tokenizer), ""]), strict=True)
-        with torch.inference_mode(False):
-            tables = Marks(*(torch.tensor(column, device=device) for column in columns))
+        tables = Marks(*(torch.tensor(column, device=device) for column in columns))
         by_device[device] = Vocabulary(tables)
     return by_device[device]
 

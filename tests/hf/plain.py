@@ -121,3 +121,22 @@ def assert_matches(model, output, rows, **settings):
         if index == 0 and settings.get("alpha", 1) != 1:
             unchanged = logits(model, inputs, tokens, **{**settings, "alpha": 1.0})
             assert (found - unchanged).abs().max() > 0.01, "the method made no difference"
+
+
+def compiling(model, cache, max_new_tokens):
+    """(the graphs that get compiled, the options that make `generate` compile its steps)."""
+    graphs = []
+
+    def count(graph, example):
+        graphs.append(graph)
+        return graph
+
+    config = transformers.CompileConfig(fullgraph=True, backend=count, mode=None)
+    config._compile_all_devices = True
+    model.generation_config.disable_compile = False
+    model.get_compiled_call = lambda _: torch.compile(model.__call__, fullgraph=True, backend=count)
+    torch._dynamo.reset()
+    options = {"cache_implementation": "static"}
+    if cache == "ours":
+        options = {"past_key_values": ar.PromptCache(model.config, max_new_tokens)}
+    return graphs, {"compile_config": config, **options}

@@ -1,6 +1,9 @@
 """The default: its two rows against uncached passes, and its choice against plain Python."""
 
 import math
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -155,22 +158,10 @@ def test_an_exception_leaves_the_users_cache_with_its_own_rows():
 
 @pytest.mark.parametrize("cache", ["static", "ours"])
 def test_decode_steps_compile_whole_and_once(cache):
-    model, graphs = build("llava"), []
-
-    def count(graph, example):
-        graphs.append(graph)
-        return graph
-
-    compiling = hf.CompileConfig(fullgraph=True, backend=count, mode=None)
-    compiling._compile_all_devices = True
-    model.generation_config.disable_compile = False
-    model.get_compiled_call = lambda _: torch.compile(model.__call__, fullgraph=True, backend=count)
-    options = {"cache_implementation": "static"}
-    if cache == "ours":
-        options = {CACHE: ar.PromptCache(model.config, max_new_tokens=8)}
-    torch._dynamo.reset()
+    model = build("llava")
+    graphs, options = plain.compiling(model, cache, max_new_tokens=8)
     inputs = prompt("llava", [ONE, OTHER])
-    output, _ = generate(model, inputs, METHOD, ar.LoopGuard(), compile_config=compiling, **options)
+    output, _ = generate(model, inputs, METHOD, ar.LoopGuard(), **options)
     assert len(graphs) == 1
     check(model, output, [prompt("llava", [row]) for row in (ONE, OTHER)])
 
@@ -235,7 +226,8 @@ def test_attnreals_choice_wins_a_tie():
         (" aa ab", "a", " ac"),  # within a word
         (" aa ab", " ab", "a"),
         (" aa ab", "end", " ac"),
-        (" aa ab", " ab", "special"),
+        (" aa ab", " ab", "end"),  # within a sentence
+        (" aa ab.", " ab", "special"),
         (" aa1", ".", " ac"),
         ("| aa", " ab", " ac"),
         (" aa ab ac ad aa ab ac", " ae", " ad"),
@@ -281,6 +273,36 @@ def test_one_row_serves_a_plain_forward_and_beside_another_second_branch():
         generate(model, inputs, one, ar.M3ID())[0] for one in (METHOD, ar.AttnReal(0.6))
     )
     assert_close(found.logits, expected.logits)
+
+
+def test_a_decoding_loop_of_the_users_gets_one_row_and_is_told_if_it_skips_the_guard():
+    model, inputs = model_of("llava"), prompt("llava", [ONE])
+    loop = type(model)._sample
+    output, _ = generate(model, inputs, METHOD, ar.LoopGuard(), custom_generate=loop)
+    plain.assert_matches(model, output, [inputs], alpha=0.6)
+
+    def bare(model, input_ids, logits_processor, stopping_criteria, generation_config, **kwargs):
+        nothing = hf.LogitsProcessorList()
+        return loop(model, input_ids, nothing, stopping_criteria, generation_config, **kwargs)
+
+    with pytest.warns(UserWarning, match="no guard"):
+        generate(model, inputs, METHOD, ar.LoopGuard(), custom_generate=bare)
+
+
+def test_leaving_the_block_waits_for_a_call_in_another_thread():
+    model, inputs, has_begun = build("llava"), prompt("llava", [ONE]), threading.Event()
+
+    def slow(ids, scores):
+        has_begun.set()
+        time.sleep(0.02)
+        return scores
+
+    options = {"max_new_tokens": 8, "logits_processor": [slow], **SCORED}
+    with ThreadPoolExecutor(1) as pool:
+        with ar.apply(model, METHOD, processor=PROSE):
+            future = pool.submit(model.generate, **inputs, **options)
+            assert has_begun.wait(60)
+        check(model, future.result(), [inputs])
 
 
 def test_text_alone_is_answered_as_stock():

@@ -226,24 +226,11 @@ def test_a_model_that_drafts_for_itself(inputs):
 
 @pytest.mark.parametrize("cache", ["static", "ours"])
 def test_decode_steps_compile_whole_and_once(model, cache):
-    graphs = []
-
-    def count(graph, example):
-        graphs.append(graph)
-        return graph
-
-    compiling = transformers.CompileConfig(fullgraph=True, backend=count, mode=None)
-    compiling._compile_all_devices = True
-    model.generation_config.disable_compile = False
-    model.get_compiled_call = lambda _: torch.compile(model.__call__, fullgraph=True, backend=count)
-    options = {"cache_implementation": "static"}
-    if cache == "ours":
-        options = {"past_key_values": ar.PromptCache(model.config, max_new_tokens=6)}
-    torch._dynamo.reset()
+    graphs, options = plain.compiling(model, cache, max_new_tokens=6)
     with ar.apply(model, STRONG) as handle:
         output = run(
             model, prompt("llava", [ONE, OTHER]), do_sample=True, num_return_sequences=2,
-            compile_config=compiling, **options,
+            **options,
         )  # fmt: skip
     assert len(graphs) == 1 and graphs[0].code.count("torch.ops.attnreal.attention") == 3
     assert handle.calls == 15
