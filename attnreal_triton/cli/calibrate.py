@@ -19,7 +19,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--held-out", metavar="FOLDER", help="photos to report on; by default a quarter of FOLDER"
     )
-    parser.add_argument("--alpha", type=shared.numbers, default="0.8,0.7,0.6", metavar="A,A")
+    parser.add_argument("--alpha", type=shared.numbers, default="0.9,0.8,0.7,0.6", metavar="A,A")
     parser.add_argument("--threshold", type=shared.numbers, default="1", metavar="T,T")
     parser.add_argument("--layers", default="all", metavar="all,0-9")
 

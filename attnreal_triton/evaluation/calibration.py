@@ -21,7 +21,7 @@ from .chair import Chair
 FORMAT, VERSION = "attnreal-calibration", 2
 MOST_REPEATING = 2.0  # percent of captions
 FEWEST_TRUE = 0.95  # of stock's true objects
-ONE_ROW_ALPHAS = (1.0, 0.98, 0.95, 0.9, 0.85)
+ONE_ROW_ALPHAS = (1.0, 0.999, 0.995, 0.98, 0.95, 0.9)
 HELD_OUT = 0.25
 PLAIN = (AttnReal(1.0),)  # the stock model's attention, on our faster kernels and cache
 LARGEST_GRID = 256
@@ -116,10 +116,10 @@ def calibrate(
 
 
 def choose(result: dict[str, Any]) -> tuple[int | None, float | None]:
-    """The best row that does no harm, and the lowest one-row alpha down to which none does."""
+    """The best row that does no harm, and the lowest one-row alpha that does none."""
     rows = result["rows"]
     safe = [index for index, row in enumerate(rows) if row["harm"] and row["harm"]["passes"]]
-    passing = itertools.takewhile(lambda one: one["harm"]["passes"], result["one_row"])
+    passing = [one for one in result["one_row"] if one["harm"]["passes"]]
     return (
         min(
             safe, key=lambda at: rows[at]["scores"]["ratios"]["false_at_equal_recall"], default=None

@@ -35,11 +35,11 @@ class Anchored(TwoBranchMethod):
         one_row_alpha: The plain AttnReal that stands in where two rows cannot run.
     """
 
-    alpha: Setting = 0.7
+    alpha: Setting = 0.8
     threshold: Setting = 1.0
     layers: Iterable[int] | None = None
     strength: float = 1.0
-    plausibility: float = 0.1
+    plausibility: float = 0.03
     reading: float = READING
     one_row_alpha: float = 0.95
 

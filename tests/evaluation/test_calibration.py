@@ -5,7 +5,7 @@ import json
 import pytest
 
 import attnreal_triton as ar
-from attnreal_triton.evaluation import harm, records, runs
+from attnreal_triton.evaluation import calibration, harm, records, runs
 from attnreal_triton.hf.vlm import Answer
 from attnreal_triton.methods import catalogue
 
@@ -60,8 +60,9 @@ def test_it_saves_both_forms_and_reports_on_other_photos(calibrate, tmp_path):
 
 def test_a_harmful_setting_is_never_saved(calibrate, tmp_path):
     calibrate(harmful=[ar.Anchored(0.8)])
-    assert saved(tmp_path)[0] == ar.Anchored(0.9, one_row_alpha=0.85)
-    for harmful in ([ar.Anchored(0.8), ar.Anchored(0.9)], [ar.AttnReal(1.0)]):
+    assert saved(tmp_path)[0] == ar.Anchored(0.9, one_row_alpha=0.9)
+    every_one_row = list(map(ar.AttnReal, calibration.ONE_ROW_ALPHAS))
+    for harmful in ([ar.Anchored(0.8), ar.Anchored(0.9)], every_one_row):
         assert "none was saved" in calibrate(harmful=harmful, fails=True)
         assert not (tmp_path / "out/settings.json").exists()
 
