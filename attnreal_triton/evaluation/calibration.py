@@ -108,8 +108,6 @@ def calibrate(
             "stock": stock,
         }
         catalogue.save_settings(out / "settings.json", chosen, vlm.model.name_or_path)
-    else:  # one from other labels must not pass for this calibration's
-        (out / "settings.json").unlink(missing_ok=True)
     files.write_json(out / "calibration.json", result)
     plots.trade_off(rows, result["best"], FEWEST_TRUE).savefig(out / "calibration.png")
     return result

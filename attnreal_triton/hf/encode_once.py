@@ -19,10 +19,10 @@ def encode_once(model: Any) -> Iterator[None]:
     with ExitStack() as undo:
         for tower in towers_of(model):
             if not isinstance(tower.forward, _Remembering):
-                own = vars(tower).get("forward")
-                undo.callback(
-                    *(setattr, tower, "forward", own) if own else (delattr, tower, "forward")
-                )
+                if "forward" in vars(tower):  # accelerate's, where the tower is offloaded
+                    undo.callback(setattr, tower, "forward", tower.forward)
+                else:
+                    undo.callback(delattr, tower, "forward")
                 tower.forward = _Remembering(tower)
         yield
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from ..hf.encode_once import encode_once
@@ -23,8 +24,9 @@ def answer(
     """Each recipe's answer to each question. The pictures are encoded once for all recipes."""
     inputs, found = vlm.inputs(pictures, questions), {}
     options = {"do_sample": False, **options}
-    with encode_once(vlm.model):
-        for batch in _batches(recipes):
+    batches = _batches(recipes)
+    with encode_once(vlm.model) if len(batches) > 1 else nullcontext():
+        for batch in batches:
             recipe = recipes[batch[0]]
             if not recipe:
                 found[batch[0]] = vlm.answers(vlm.model.generate(**inputs, **options), inputs)

@@ -59,12 +59,12 @@ def test_it_saves_both_forms_and_reports_on_other_photos(calibrate, tmp_path):
 
 
 def test_a_harmful_setting_is_never_saved(calibrate, tmp_path):
-    calibrate(harmful=[ar.Anchored(0.8)])
-    assert saved(tmp_path)[0] == ar.Anchored(0.9, one_row_alpha=0.9)
     every_one_row = list(map(ar.AttnReal, calibration.ONE_ROW_ALPHAS))
     for harmful in ([ar.Anchored(0.8), ar.Anchored(0.9)], every_one_row):
         assert "none was saved" in calibrate(harmful=harmful, fails=True)
         assert not (tmp_path / "out/settings.json").exists()
+    calibrate(harmful=[ar.Anchored(0.8)])
+    assert saved(tmp_path)[0] == ar.Anchored(0.9, one_row_alpha=0.9)
 
 
 def test_held_out_photos_must_be_other_ones(calibrate, photos):

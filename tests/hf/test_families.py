@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import attnreal_triton as ar
+from attnreal_triton.hf.encode_once import encode_once
+from attnreal_triton.hf.vision import towers_of
 
 from . import plain
 from .families import (
@@ -131,3 +133,21 @@ def test_alpha_one_is_the_stock_model(name):
     with ar.apply(model, ar.AttnReal(1.0)):
         ours = model.generate(**inputs, max_new_tokens=4, **SCORED)
     torch.testing.assert_close(ours.logits, stock.logits, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_pictures_asked_about_twice_are_encoded_once(name):
+    model, passes = model_of(name), []
+    one, other = (prompt(name, [row_for(name, row)]) for row in (ONE, OTHER))
+
+    def logits(inputs):
+        return model.generate(**inputs, max_new_tokens=2, **SCORED).logits
+
+    expected = [logits(inputs) for inputs in (one, other, one)]
+    [tower] = towers_of(model)
+    first = next(
+        part for part in tower.modules() if isinstance(part, torch.nn.modules.conv._ConvNd)
+    )
+    with first.register_forward_hook(lambda *_: passes.append(1)), encode_once(model):
+        torch.testing.assert_close([logits(inputs) for inputs in (one, other, one)], expected)
+    assert len(passes) == 2 and "forward" not in vars(tower)
