@@ -13,21 +13,25 @@ class Cast(NamedTuple):
     two_branch: TwoBranchMethod | None
     rules: list[Rule]  # for each layer of the main branch
     second_rules: list[Rule]
+    has_idle_stand_in: bool  # a one-row form that changes nothing took a method's place
 
     @staticmethod
-    def of(methods: Sequence[Method], layers: int) -> Cast:
+    def of(methods: Sequence[Method], layers: int, one_row: bool = False) -> Cast:
         for method in methods:
             if not isinstance(method, Method):
                 raise TypeError(f"{method!r} is not a method; pass one such as AttnReal(alpha=0.9)")
-        if len(_branching(methods)) > 1:
+        given, plain = methods, [Rule()] * layers
+        if one_row or len(_branching(methods)) > 1:
             methods = in_one_row(methods)
         if len(_branching(methods)) > 1:
             raise UnsupportedError("only one method at a time can have a second branch")
-        two_branch, rules = next(iter(_branching(methods)), None), [Rule()] * layers
+        two_branch, rules = next(iter(_branching(methods)), None), plain
         for method in methods:
             rules = method.rules(rules)
         second_rules = rules if two_branch is None else two_branch.second_rules(rules)
-        return Cast(tuple(methods), two_branch, rules, second_rules)
+        stand_ins = [new for old, new in zip(given, methods, strict=True) if new is not old]
+        is_idle = any(not any(rule.acts for rule in one.rules(plain)) for one in stand_ins)
+        return Cast(tuple(methods), two_branch, rules, second_rules, is_idle)
 
     @property
     def has_stock_row(self) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -19,7 +20,7 @@ from .anatomy import CACHE
 from .attention import NAME, Step
 from .branches import Branch
 from .cache import PromptCache
-from .cast import Cast, in_one_row
+from .cast import Cast
 from .endings import HeldStream
 from .method import Ending, Method, UnsupportedError
 from .request import Prompt, Request
@@ -68,7 +69,7 @@ class Handle:
                 "one apply()"
             )
         layers = decoder.config.num_hidden_layers
-        self._cast, self._one_row = Cast.of(methods, layers), Cast.of(in_one_row(methods), layers)
+        self._cast, self._one_row = Cast.of(methods, layers), Cast.of(methods, layers, True)
         self.methods, self.processor = tuple(methods), processor
         self.trace = Trace() if trace else None
         self.acted: tuple[Method, ...] = ()  # the form that the methods took in the latest call
@@ -168,7 +169,7 @@ class Handle:
             arguments["stopping_criteria"] = StoppingCriteriaList(criteria)
         if endings.guard is not None and arguments.get("streamer") is not None:
             arguments["streamer"] = HeldStream(arguments["streamer"], endings)
-        self.acted = cast.methods
+        self._note(cast)
         result, self.endings = run.finish(self._drive(run, arguments))
         return result
 
@@ -182,6 +183,16 @@ class Handle:
         if branch is None and self._one_row.two_branch is not None:
             raise UnsupportedError(reason or "the method gave no second branch")
         return self._one_row if branch is None else self._cast, branch
+
+    def _note(self, cast: Cast) -> None:
+        self.acted = cast.methods
+        if cast.has_idle_stand_in and not torch.compiler.is_compiling():
+            warnings.warn(
+                "Anchored cannot run its two rows here, and its one_row_alpha is 1, so it changes "
+                "nothing. It needs generate() with a cache, a tokenizer (pass processor=), and no "
+                "drafts or other second branch; or else calibrate a one_row_alpha for this model",
+                stacklevel=4,
+            )
 
     def _request(self, arguments: dict[str, Any], images: Any, layout: Any) -> Request:
         if layout is not None and not isinstance(layout, TokenLayout):
@@ -315,7 +326,7 @@ class Handle:
             raise UnsupportedError("the layout has no visual token, so there is nothing to act on")
         rows = torch.arange(len(first))
         rules = rules_for_rows(self._one_row.rules, rows, len(rows), first.device)
-        self.acted = self._one_row.methods
+        self._note(self._one_row)
         return Scene(layout, rules, knows_padding=False)
 
     def _after_decoder(self, _: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:

@@ -32,7 +32,8 @@ class Anchored(TwoBranchMethod):
         strength: Words rank by `l + strength * (l - l0)`, for AttnReal's logits and stock's.
         plausibility: A word needs this share of the stock row's top probability.
         reading: An answer whose tokens are this likely, in the geometric mean, is being read.
-        one_row_alpha: The plain AttnReal that stands in where two rows cannot run.
+        one_row_alpha: The plain AttnReal that stands in where two rows cannot run. On
+            SmolVLM-256M every lower one failed the harm check.
     """
 
     alpha: Setting = 0.8
@@ -41,7 +42,7 @@ class Anchored(TwoBranchMethod):
     strength: float = 1.0
     plausibility: float = 0.03
     reading: float = READING
-    one_row_alpha: float = 0.95
+    one_row_alpha: float = 1.0
 
     def __post_init__(self) -> None:
         for name, value in vars(self._attnreal()).items():

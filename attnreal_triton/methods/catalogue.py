@@ -36,7 +36,7 @@ _FORMAT, _VERSION = "attnreal-settings", 1
 CAUTIOUS = (Anchored(), LoopGuard())
 CALIBRATED = {
     "SmolVLM-256M-Instruct": (Anchored(), LoopGuard()),
-    "SmolVLM-500M-Instruct": (Anchored(alpha=0.65, one_row_alpha=0.95), LoopGuard()),
+    "SmolVLM-500M-Instruct": (Anchored(alpha=0.65, one_row_alpha=0.9), LoopGuard()),
 }
 
 

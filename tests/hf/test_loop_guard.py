@@ -123,6 +123,7 @@ def test_with_no_stock_row_a_likely_repeat_of_composed_text_ends_too():
     ],
     ids=str,
 )
+@pytest.mark.filterwarnings("ignore:Anchored cannot run")
 def test_every_decoding_mode(options):
     texts, endings, _ = say(LOOP, **options)
     assert (texts, endings) == ([DOG + CAT], ["guard"])
@@ -156,10 +157,14 @@ def test_with_no_end_token_it_stops_generation(beams):
 
 def test_with_no_tokenizer_the_default_is_one_row_and_catches_cycles():
     model = build("llava")
-    with script(model, DOG + " cat and dog" * 20), ar.apply(model) as handle:
+    with (
+        script(model, DOG + " cat and dog" * 20),
+        ar.apply(model) as handle,
+        pytest.warns(UserWarning, match="one_row_alpha is 1"),
+    ):
         sequences = model.generate(**prompt("llava", [ONE]), max_new_tokens=70)
     assert handle.methods == catalogue.CAUTIOUS and handle.endings == ["guard"]
-    assert handle.acted == (catalogue.CAUTIOUS[0].one_row(), ar.LoopGuard()) and handle.calls
+    assert handle.acted == (catalogue.CAUTIOUS[0].one_row(), ar.LoopGuard())
     assert TEXT.tokenizer.decode(sequences[0, PROMPT:]) == DOG + " cat and dog"
 
 
