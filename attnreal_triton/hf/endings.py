@@ -66,7 +66,7 @@ class Endings:
     def has_ended(self, input_ids: Tensor, *_: Any, **__: Any) -> Tensor:
         """The stopping criterion for a model with no end token to force."""
         answers = input_ids[:, self.request.prompt_length :]
-        if self.history.length < answers.shape[1]:  # a draft, or a loop with no processors
+        if not 0 < answers.shape[1] <= self.history.length:  # a draft, or a loop with no processors
             return answers.new_zeros(len(answers), dtype=torch.bool)
         [kept] = self.history.along(answers, "kept")
         return (kept != GOES_ON).any(1)
