@@ -21,6 +21,7 @@ from .chair import Chair
 FORMAT, VERSION = "attnreal-calibration", 2
 MOST_REPEATING = 2.0  # percent of captions
 FEWEST_TRUE = 0.95  # of stock's true objects
+# Lower ones can pass on the harm check's short pages, and still spoil long ones.
 ONE_ROW_ALPHAS = (1.0, 0.999, 0.995, 0.98, 0.95, 0.9)
 HELD_OUT = 0.25
 PLAIN = (AttnReal(1.0),)  # the stock model's attention, on our faster kernels and cache

@@ -226,6 +226,6 @@ def read_header(path: files.PathLike) -> dict[str, Any]:
     """A `run.json` in today's form. `version` still says which one it was written in."""
     header = files.read_versioned(path, FORMAT, VERSION)
     if header["version"] == 1:  # a variant was one method, and the guard had fewer settings
-        header["variants"] = [[variant] for variant in header["variants"]]
-        header["methods"] = catalogue.describe(catalogue.rebuilt(header["methods"]))
+        header["variants"] = [[variant] for variant in header.get("variants", ())]
+        header["methods"] = catalogue.describe(catalogue.rebuilt(header.get("methods", ())))
     return header
