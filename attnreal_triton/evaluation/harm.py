@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -50,7 +51,7 @@ def check(
         raise ValueError(f"requests must be from 1 to {MOST_REQUESTS:,}, not {requests}")
     trials: list[list[Trial]] = [[] for _ in recipes]
     drawn = iter(tqdm(pages.draw(seed, requests), "harm", -(-requests // 2), unit="page"))
-    while batch := [page for _, page in zip(range(batch_size), drawn, strict=False)]:
+    while batch := list(itertools.islice(drawn, batch_size)):
         for index, trial in _trials(vlm, batch, recipes, max_new_tokens):
             trials[index].append(trial)
     return [report(own) for own in trials]

@@ -50,7 +50,7 @@ class Endings:
     def recall(self, answers: Tensor, scores: Tensor) -> Answers:
         """`scores` show whether the user allows an end here."""
         may_end = scores[:, self.ends[0]] > BANNED if self.ends else answers.new_ones(len(answers))
-        self.history.note(answers, may_end=may_end.bool())
+        self.history.add(answers.shape[1], may_end=may_end.bool())
         return self._recalled(answers)
 
     def enforce(self, answers: Answers, scores: Tensor) -> Tensor:
@@ -58,7 +58,7 @@ class Endings:
         if self.guard is None:
             return scores
         kept = self.guard.kept(answers)
-        self.history.note(answers.tokens, kept=kept)
+        self.history.add(answers.tokens.shape[1], kept=kept)
         if not self.ends:
             return scores
         return torch.where(kept[:, None] == GOES_ON, scores, self._only_the_end(scores))

@@ -19,10 +19,13 @@ class History:
 
     def note(self, answers: Tensor, **values: Tensor) -> None:
         """`values` hold for the position after `answers`."""
-        position = answers.shape[1]
-        self.length = max(self.length, position + 1)
         if self.beams > 1:
             values["print"] = _fingerprints(answers)[:, -1]
+        self.add(answers.shape[1], **values)
+
+    def add(self, position: int, **values: Tensor) -> None:
+        """More values for the rows that were last noted at `position`."""
+        self.length = max(self.length, position + 1)
         for name, value in values.items():
             table = self._tables.get(name, value[:, None][:, :0])
             if position >= table.shape[1]:

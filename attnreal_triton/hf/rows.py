@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .branches import map_masks
+
 
 class Rows(NamedTuple):
     source: Tensor  # [rows]: the sequence that each row is fed
@@ -23,7 +25,7 @@ class Rows(NamedTuple):
     def fed(self, argument: Any, axis: int = 0) -> Any:
         """One of the decoder's arguments, with a row for each of ours."""
         if isinstance(argument, dict):
-            return {kind: self.fed(mask) for kind, mask in argument.items()}
+            return map_masks(argument, self.fed)
         is_batch = isinstance(argument, Tensor) and argument.ndim > 1
         if not is_batch or argument.shape[axis] not in (1, self.branches.shape[1]):
             return argument

@@ -200,7 +200,7 @@ class Run:
     def _fork(self) -> None:
         """From here on each sequence has two rows on its own prompt."""
         rows = Rows.ordered(self.prompts * self.copies, 2, 1, self.parts.decoder.device)
-        self._start(rows, self.layout, traced=1)  # only its rules make the second row differ
+        self._start(rows, self.layout)
 
     def _add_branch(self, branch: PrefilledBranch, logits: Tensor) -> None:
         """Prefill the branch, and put its logits in its rows of `logits`."""
@@ -220,9 +220,9 @@ class Run:
             part.layout.snapshot().roles.to(shift.device).expand(self.prompts, -1)
             for part in (main, second)
         ]
-        self._start(rows, TokenLayout(torch.stack(both, 1).flatten(0, 1)), traced=0)
+        self._start(rows, TokenLayout(torch.stack(both, 1).flatten(0, 1)))
 
-    def _start(self, rows: Rows, layout: TokenLayout, traced: int) -> None:
+    def _start(self, rows: Rows, layout: TokenLayout) -> None:
         """Decode these rows of two branches from now on."""
         source = rows.source.cpu()
         main, second = (self._scene(source, layout, is_second) for is_second in (False, True))
@@ -230,9 +230,10 @@ class Run:
         rules = rules_for_branches(
             main.rules, second.rules, is_second.to(self.parts.decoder.device)
         )
-        self.rows, self.scene = rows, main._replace(rules=rules, is_second_view=not traced)
-        if self.trace is not None:
-            self.trace.rows = rows.branches[traced].cpu()
+        is_view = isinstance(self.branch, PrefilledBranch)
+        self.rows, self.scene = rows, main._replace(rules=rules, is_second_view=is_view)
+        if self.trace is not None:  # a branch that differs only in its rules is the one that acts
+            self.trace.rows = rows.branches[0 if is_view else 1].cpu()
 
     def _run_decoder(
         self, prompt: Prompt, layers: list[TwoPartLayer] | None

@@ -32,7 +32,7 @@ _STAGES: dict[str, Any] = {
 }  # EnAR's, whose settings are flat
 _FORMAT, _VERSION = "attnreal-settings", 1
 
-# docs/results.md has the measurements. The first passed the harm check on both of the others.
+# docs/results.md has the measurements. CAUTIOUS passed the tuning pages on both models.
 CAUTIOUS = (Anchored(), LoopGuard())
 CALIBRATED = {
     "SmolVLM-256M-Instruct": (Anchored(), LoopGuard()),
