@@ -27,7 +27,8 @@ set(generated ${PROJECT_BINARY_DIR}/generated)
 set(python ${CMAKE_COMMAND} -E env PYTHONPATH=${PROJECT_SOURCE_DIR} TRITON_INTERPRET=0
            ${Python3_EXECUTABLE})
 file(GLOB_RECURSE python_sources CONFIGURE_DEPENDS attnreal_triton/ops/*.py)
-list(APPEND python_sources attnreal_triton/layout.py attnreal_triton/reference.py)
+list(APPEND python_sources attnreal_triton/layout.py attnreal_triton/reference.py
+     kernels/translate.py)
 
 set(kernel_sources)
 foreach(architecture 80 90)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -33,12 +34,17 @@ class Bounds(NamedTuple):
     has_hidden: bool
 
 
+ANY_PROMPT = Bounds(0, 0, LONGEST_PROMPT, has_hidden=True)
+
+
 @dataclass(eq=False)
 class Snapshot:
     """Checked roles that nobody else can edit, with all that is derived from them."""
 
     roles: Tensor
     bounds: Bounds
+    # int32 [rows], on the device: tighter than `bounds.first_output`, where that must be loose.
+    first_outputs: Tensor | None = None
     moved: dict[torch.device | str, Snapshot] = field(default_factory=dict)
 
     @staticmethod
@@ -46,6 +52,11 @@ class Snapshot:
         bounds = _measure(roles)
         copy = roles.to(torch.int32, copy=True, memory_format=torch.contiguous_format)
         return Snapshot(copy, bounds)
+
+    def changed(self, change: Callable[[Tensor], Tensor]) -> Snapshot:
+        """With its rows moved or chosen."""
+        first_outputs = None if self.first_outputs is None else change(self.first_outputs)
+        return Snapshot(change(self.roles), self.bounds, first_outputs)
 
 
 class TokenLayout:
@@ -57,7 +68,6 @@ class TokenLayout:
 
     def __init__(self, roles: Tensor | Snapshot) -> None:
         self._snapshot = roles if isinstance(roles, Snapshot) else Snapshot.of(roles)
-        self.batch, self.length = self._snapshot.roles.shape
         self._editable: Tensor | None = None  # made only if somebody asks for `roles`
         self._checked_version = 0
 
@@ -85,8 +95,20 @@ class TokenLayout:
             is_edited = editable._version != self._checked_version
         if is_edited:
             self._snapshot, self._checked_version = Snapshot.of(editable), editable._version
-            self.batch, self.length = editable.shape
         return self._snapshot
+
+    @property
+    def batch(self) -> int:
+        return self._shape[0]
+
+    @property
+    def length(self) -> int:
+        return self._shape[1]
+
+    @property
+    def _shape(self) -> torch.Size:
+        """Read from the tensor each time, since a compiler would take a kept number as fixed."""
+        return (self._snapshot.roles if self._editable is None else self._editable).shape
 
     @property
     def bounds(self) -> Bounds:
@@ -139,10 +161,19 @@ class TokenLayout:
         if own.roles.device == device:
             return self
         if torch.compiler.is_compiling():
-            return TokenLayout(Snapshot(own.roles.to(device), own.bounds))
+            return TokenLayout(own.changed(lambda tensor: tensor.to(device)))
         if device not in own.moved:
-            own.moved[device] = Snapshot(own.roles.to(device), own.bounds)
+            own.moved[device] = own.changed(lambda tensor: tensor.to(device))
         return TokenLayout(own.moved[device])
+
+    def fixed(self, length: int) -> TokenLayout:
+        """The same roles for `length` keys, under bounds that suit any prompt.
+
+        All that is particular to this prompt is then in tensors, so one graph serves every prompt.
+        """
+        roles = self.key_roles(length).contiguous()
+        first_outputs = (roles != Role.OUTPUT).cumprod(1).sum(1, dtype=torch.int32)
+        return TokenLayout(Snapshot(roles, ANY_PROMPT, first_outputs))
 
     def drop_first(self, count: int) -> TokenLayout:
         """The layout of a cache that has lost its first `count` keys, as a sliding window does."""
@@ -156,7 +187,7 @@ class TokenLayout:
     def rows(self, index: Tensor | slice) -> TokenLayout:
         """The layout of the chosen rows of a batch."""
         own = self.snapshot()
-        return self if self.batch == 1 else TokenLayout(Snapshot(own.roles[index], own.bounds))
+        return self if self.batch == 1 else TokenLayout(own.changed(lambda tensor: tensor[index]))
 
     def key_roles(self, keys: int, batch: int = 1) -> Tensor:
         """The roles of the first `keys` keys, in one row or in `batch` rows."""
@@ -193,7 +224,7 @@ def _measure(roles: Tensor) -> Bounds:
     if roles.ndim != 2 or roles.shape[0] == 0:
         raise ValueError(f"roles must be [batch or 1, prompt length], not {list(roles.shape)}")
     if torch.compiler.is_compiling():  # a graph cannot read values
-        return Bounds(0, 0, roles.shape[1], True)
+        return ANY_PROMPT
     length = _checked_length(roles.shape[1])
     roles = roles.cpu()
     unknown = roles[(roles < Role.HIDDEN) | (roles > Role.OUTPUT)]

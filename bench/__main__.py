@@ -16,22 +16,25 @@ from .session import RESULTS, OutOfTime, Session
 
 # name: (where it is, its share of the time in `all`), the most valuable first.
 SUITES = {
-    "tests": ("checks.tests", 28),
     "decode": ("kernel.decode", 12),
+    "tests": ("checks.tests", 26),
+    "sanitizer": ("checks.sanitizer", 9),
     "untuned": ("kernel.untuned", 0),
     "shared": ("kernel.shared", 3),
-    "tiled": ("kernel.tiled", 4),
     "overhead": ("kernel.overhead", 1),
-    "growing": ("kernel.growing", 2),
-    "masked": ("kernel.masked", 5),
+    "tiled": ("kernel.tiled", 4),
     "paged": ("kernel.paged", 2),
+    "growing": ("kernel.growing", 2),
+    "masked": ("kernel.masked", 4),
     "launch-settings": ("launch_settings.sweep", 10),
-    "generate": ("generation.generate", 12),
+    "generate": ("generation.generate", 10),
     "default": ("generation.default", 4),
     "enar": ("generation.enar", 6),
     "alphas": ("generation.alphas", 4),
-    "long-answers": ("generation.long_answers", 7),
+    "long-answers": ("generation.long_answers", 5),
     "flops": ("flops.per_token", 0),  # the same on every machine
+    "counts": ("counts.offline", 0),  # likewise
+    "host": ("host.fake_driver", 0),
 }
 
 

@@ -1,8 +1,9 @@
-"""The tests and the C library's example, run as part of the one command for a GPU."""
+"""The tests, compute-sanitizer and the C library's example, as part of the command for a GPU."""
 
 from __future__ import annotations
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -50,6 +51,27 @@ def tests(session: Session) -> None:
             )
             commands["C library"] = ["sh", "-c", steps, build, sys.executable]
         _run_together(session, commands)
+
+
+def sanitizer(session: Session) -> None:
+    """Stray accesses, races, bad barriers and reads of unwritten memory."""
+    places = os.pathsep.join([os.environ["PATH"], "/usr/local/cuda/bin"])
+    program = shutil.which("compute-sanitizer", path=places)
+    if not (program and session.is_gpu):
+        session.add(check="compute-sanitizer", passed=None, last_line="needs it, and a GPU")
+        return
+    # Without torch's allocator each tensor has bounds of its own. Only our kernels are watched,
+    # except by initcheck, which must see torch's write the inputs.
+    ours = ["--kernel-name", "regex=^(whole|scan|tail|merge|tiled)_kernel"]
+    commands = {
+        tool: [
+            "env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", program, "--tool", tool,
+            "--error-exitcode", "1", *(ours if tool != "initcheck" else []),
+            sys.executable, "-m", "bench.every_kernel",
+        ]
+        for tool in ("memcheck", "racecheck", "synccheck", "initcheck")
+    }  # fmt: skip
+    _run_together(session, commands)
 
 
 def _run_together(session: Session, commands: dict[str, list[str]]) -> None:

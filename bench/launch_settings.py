@@ -19,23 +19,28 @@ from .session import Session
 from .shapes import ALPHA, Shape
 
 DECODE = [
-    {"block_keys": keys, "warps": warps, "stages": stages}
-    for keys, warps, stages in [(64, 4, 3), (64, 8, 3), (32, 4, 6), (128, 8, 3)]
+    {"block_keys": keys, "warps": warps, "stages": stages, "resident": resident}
+    for keys, warps, stages, resident in [
+        (64, 4, 3, 3),
+        (32, 4, 3, 4),
+        (64, 4, 4, 2),
+        (128, 8, 3, 1),
+    ]
 ]
 TILED = [
-    {"rows": rows, "block_keys": keys, "warps": warps}
-    for rows, keys, warps in [(128, 32, 8), (128, 64, 8), (64, 64, 4), (128, 128, 8)]
+    {"rows": rows, "block_keys": keys, "short_block": short, "warps": warps}
+    for rows, keys, short, warps in [(128, 64, 64, 8), (128, 64, 32, 8), (64, 64, 32, 4)]
 ]
 RULES = [
-    {"PROGRAMS_PER_SM": 1},
-    {"PROGRAMS_PER_SM": 4},
-    {"SINGLE_LAUNCH_KEYS": 0},
-    {"VALUE_SLICE": 16},
+    {"SMALLEST_SPLIT": 16384},
+    {"SMALLEST_SPLIT": 65536},
+    {"SHORT_TAIL": 16384},
+    {"MERGE_ROUNDS": 0},
 ]
 
 
 def sweep(session: Session) -> None:
-    from attnreal_triton.ops.triton_kernels import launch, settings
+    from attnreal_triton.ops.triton_kernels import launch, schedule, settings
 
     shapes = [
         Shape(LLAVA),
@@ -48,23 +53,24 @@ def sweep(session: Session) -> None:
             print("skipped: it needs a GPU, or TRITON_INTERPRET=1 to rehearse")
             return
         shapes = shapes[:1]
-    shipped = settings.configs
+    shipped = settings.choices
 
-    def altered(change: dict[str, Any], *args: Any) -> settings.Configs:
-        single, scan, finish = shipped(*args)
-        return settings.Configs(
-            single and replace(single, **change), scan and replace(scan, **change), finish
-        )
+    def altered(change: dict[str, Any], *args: Any) -> dict[str, Any]:
+        choices = shipped(*args)
+        for name in choices.keys() & {"whole", "scan", "tiled"}:
+            choices[name] = [replace(choices[name][0], **change)] if change else choices[name]
+        return choices
 
     for shape in shapes:
         case = Case(session, shape, torch.bfloat16 if session.is_gpu else torch.float16)
         changes = itertools.chain([{}], DECODE + RULES if shape.queries else TILED)
         for change in itertools.islice(changes, 2 if session.tiny else None):
-            is_rule = change in RULES
-            patches = change if is_rule else {"configs": functools.partial(altered, change)}
+            patch = mock.patch.object(settings, "choices", functools.partial(altered, change))
+            if change in RULES:
+                patch = mock.patch.multiple(schedule, **change)
             launch.kernels_for.cache_clear()
             recent.forget()
-            with mock.patch.multiple(settings, **patches):
+            with patch:
                 try:
                     route = ours(case.layout, is_causal=not shape.queries, backend="triton")
                     case.enter("ours", {"ours": route}, ALPHA)

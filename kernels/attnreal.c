@@ -1,4 +1,4 @@
-/* Checks a call, splits its keys as launch.py does, and queues the generated kernels. */
+/* Checks a call, and queues the generated kernels as the generated schedule says. */
 #include "attnreal.h"
 
 #include <math.h>
@@ -11,10 +11,7 @@
 typedef struct {
   gpu on;
   variant *kernels;
-  int64_t tiles;
 } plan;
-
-static int64_t ceil_div(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
 
 static int is_aligned(attnreal_tensor tensor) {
   return tensor.data && !((uintptr_t)tensor.data & 15) &&
@@ -56,6 +53,16 @@ static attnreal_status check_arguments(const attnreal_decode_args *a) {
   return ATTNREAL_SUCCESS;
 }
 
+static Schedule split_call(const attnreal_decode_args *a, const plan *p, int has_tail) {
+  int64_t keys = a->max_keys, group = a->heads / a->kv_heads;
+  Job job = {.heads = (int64_t)a->batch * a->kv_heads, .results = group, .copies = 1,
+             .own_keys = keys, .rows = row_count(1, group, 0),
+             .tail_keys = has_tail && keys > a->first_output ? keys - a->first_output : 0};
+  Machine machine = p->kernels->machine;
+  machine.processors = p->on.processors;
+  return schedule(job, machine);
+}
+
 static attnreal_status make_plan(const attnreal_decode_args *a, plan *made) {
   attnreal_status status = check_arguments(a);
   if (status) return status;
@@ -71,20 +78,12 @@ static attnreal_status make_plan(const attnreal_decode_args *a, plan *made) {
   if (made->on.major != 8 && made->on.major != 9)
     return fail(ATTNREAL_UNSUPPORTED, "no kernel for compute capability %d.x", made->on.major);
   made->kernels = (made->on.major == 9 ? sm_90 : sm_80) + index;
-  made->tiles = (int64_t)a->batch * a->kv_heads * ceil_div(a->heads / a->kv_heads, ROWS);
   return ATTNREAL_SUCCESS;
 }
 
-static int64_t wanted_splits(const plan *p) {
-  return ceil_div(PROGRAMS_PER_SM * p->on.processors, p->tiles);
-}
-
-/* Enough for the most splits and the longest tail that this max_keys, or a smaller one, can get. */
+/* Enough for any alpha, and for fewer keys. */
 static size_t workspace_bytes(const attnreal_decode_args *a, const plan *p) {
-  int64_t splits = wanted_splits(p) + a->max_keys / LONGEST_CHUNK;
-  int64_t tail = a->max_keys > a->first_output ? a->max_keys - a->first_output : 0;
-  int64_t row = splits * (2 * a->head_dim + STATISTICS) + tail + 2 * TAIL_UNIT;
-  return (size_t)a->batch * a->heads * row * sizeof(float);
+  return (size_t)split_call(a, p, 1).workspace_floats * sizeof(float);
 }
 
 attnreal_status attnreal_workspace_bytes(const attnreal_decode_args *args, size_t *bytes) {
@@ -107,30 +106,30 @@ attnreal_status attnreal_decode(const attnreal_decode_args *a, void *stream) {
               a->workspace_bytes >= workspace_bytes(a, &p),
           "workspace must lie on a 16-byte boundary and hold attnreal_workspace_bytes");
 
-  int32_t keys = a->max_keys;
+  int32_t keys = a->max_keys, group = a->heads / a->kv_heads;
   int has_tail = a->alpha != 1 && a->first_output < keys;
+  Schedule split = split_call(a, &p, has_tail);
   arguments args = {
       .query = view_of(a->query), .key = view_of(a->key), .value = view_of(a->value),
       .out = view_of(a->out), .roles = a->roles, .roles_stride = a->roles_stride,
       .layout_length = a->prompt_length, .sequences_per_role_row = 1,
-      .tail_start = has_tail ? a->first_output / TAIL_UNIT * TAIL_UNIT : keys,
-      .batch = a->batch, .kv_heads = a->kv_heads, .group = a->heads / a->kv_heads, .queries = 1,
+      .tail_start = has_tail ? a->first_output : keys,
+      .batch = a->batch, .kv_heads = a->kv_heads, .group = group, .queries = 1,
       .keys = keys, .scale = a->scale, .alpha = a->alpha, .threshold = a->threshold,
-      .workspace = a->workspace, .own_splits = 1, .own_chunk = keys,
+      .workspace = a->workspace, .rows = row_count(1, group, 0), .own_splits = split.own_splits,
+      .tail_splits = split.tail_splits, .tail_size = split.tail_size,
+      .tail_merges = split.tail_merges,
       .key_lengths = a->key_lengths, .block_table = a->block_table, .table_stride = a->table_stride,
       .pages = pool_pages(a),
       .page_bits = a->block_table ? __builtin_ctz(a->page_size) : 0,
   };
-  if (keys <= (p.tiles < p.on.processors ? SINGLE_LAUNCH_KEYS : LONGEST_CHUNK))
-    return launch(&p.kernels->single, p.on, p.tiles, &args, stream);
-
-  int64_t chunk = ceil_div(keys, wanted_splits(&p) * CHUNK_UNIT) * CHUNK_UNIT;
-  args.own_chunk = chunk < LONGEST_CHUNK ? chunk : LONGEST_CHUNK;
-  args.own_splits = ceil_div(keys, args.own_chunk);
-  status = launch(&p.kernels->scan, p.on, p.tiles * args.own_splits, &args, stream);
-  if (status) return status;
-  int64_t slices = ceil_div(a->head_dim, VALUE_SLICE);
-  return launch(&p.kernels->finish, p.on, p.tiles * slices, &args, stream);
+  variant *built = p.kernels;
+  kernel *in_order[] = {&built->whole, &built->scan, &built->tail, &built->merge};
+  int64_t programs[] = {split.whole_programs, split.scan_programs, split.tail_programs,
+                        split.merge_programs};
+  for (int at = 0; at < 4 && !status; at++)
+    if (programs[at]) status = launch(in_order[at], p.on, programs[at], &args, stream);
+  return status;
 }
 
 const char *attnreal_status_name(attnreal_status status) {

@@ -75,7 +75,7 @@ static int prepare(kernel *which, int device) {
   if (!which->handle) {
     void *library;
     result = cuda.cuLibraryLoadData(&library, which->cubin, NULL, NULL, 0, NULL, NULL, 0);
-    if (!result) result = cuda.cuLibraryGetKernel(&which->handle, library, KERNEL_NAME);
+    if (!result) result = cuda.cuLibraryGetKernel(&which->handle, library, which->name);
   }
   if (!result && !(which->devices & bit)) {
     result = cuda.cuKernelSetAttribute(MAX_DYNAMIC_SHARED_BYTES, which->shared_bytes,

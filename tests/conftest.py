@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import pytest
@@ -7,6 +8,10 @@ from attnreal_triton.ops import recent
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is first imported
+if os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton"):
+    from . import interpreter
+
+    interpreter.install()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -15,6 +20,14 @@ torch.backends.cudnn.allow_tf32 = False  # vision towers convolve, and tests com
 
 def pytest_addoption(parser):
     parser.addoption("--shard", default="0/1", help="I/N: run every Nth test, from the Ith")
+    parser.addoption("--kernels", help="a file that gets each Triton variant; see offline_build.py")
+
+
+def pytest_configure(config):
+    if path := config.getoption("kernels"):
+        from .ops import offline_build
+
+        offline_build.note_variants(path)
 
 
 @pytest.hookimpl(trylast=True)
@@ -60,17 +73,9 @@ def poisoned_memory(monkeypatch):
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The work that was handed to Triton, one entry for each call."""
+    """The plan of each call that a Triton kernel ran."""
     launch = pytest.importorskip("attnreal_triton.ops.triton_kernels.launch")
-    work, seen = launch.Plan.work, []
-
-    def recorded(plan, layer, *stream):
-        made = work(plan, layer, *stream)
-        seen.extend([made] if stream else [])  # with none it is only for compiling
-        return made
-
-    monkeypatch.setattr(launch.Plan, "work", recorded)
-    return seen
+    return recorded(launch, monkeypatch)
 
 
 @pytest.fixture
@@ -79,6 +84,10 @@ def cpu_runs(monkeypatch):
     pytest.importorskip("numba")
     from attnreal_triton.ops.cpu_kernel import launch
 
+    return recorded(launch, monkeypatch)
+
+
+def recorded(launch, monkeypatch):
     run, seen = launch.Plan.__call__, []
     monkeypatch.setattr(
         launch.Plan, "__call__", lambda plan, layer: seen.append(plan) or run(plan, layer)

@@ -3,7 +3,6 @@
 import itertools
 from unittest import mock
 
-import pytest
 import torch
 
 import attnreal_triton as ar
@@ -23,12 +22,6 @@ def inputs(batch=2, heads=4, kv_heads=2, queries=1, keys=150, dim=32, value_dim=
 
 def image_layout(prompt=100):
     return ar.TokenLayout.from_spans((prompt // 10, prompt - prompt // 10), prompt)
-
-
-def skip_if_unrunnable(backend, dtype):
-    if backend == "triton" and dtype == torch.bfloat16 and DEVICE == "cpu":
-        attend(*inputs(keys=4), layout=image_layout(2), backend=backend)
-        pytest.skip("Triton's interpreter multiplies bfloat16 wrongly")
 
 
 def attend(*args, **kwargs):

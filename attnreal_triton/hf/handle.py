@@ -15,7 +15,7 @@ from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from ..layout import TokenLayout
 from ..ops import backends, checks
-from . import anatomy, refusals
+from . import anatomy, hooks, refusals
 from .anatomy import CACHE
 from .attention import NAME, Step
 from .branches import Branch
@@ -90,9 +90,9 @@ class Handle:
                 f"{type(decoder).__name__} does not use transformers' AttentionInterface"
             )
         self._hooks = [
-            decoder.register_forward_pre_hook(self._before_decoder, with_kwargs=True),
-            decoder.register_forward_hook(self._after_decoder, with_kwargs=True, always_call=True),
-            model.register_forward_pre_hook(self._before_model, with_kwargs=True, prepend=True),
+            hooks.before(decoder, self._before_decoder),
+            hooks.after(decoder, self._after_decoder),
+            hooks.before(model, self._before_model, is_first=True),
         ]
         self._patched: list[tuple[Any, str, Any]] = []
         self._stock: dict[str, Any] = {}
@@ -299,7 +299,8 @@ class Handle:
         run = self._thread.run
         if run is not None and run.scene is not None:
             args, kwargs = run.decoder_inputs(args, kwargs)
-            scene, trace = run.scene, run.trace
+            is_fixed = torch.compiler.is_compiling() and run.fixed_scene is not None
+            scene, trace = run.fixed_scene if is_fixed else run.scene, run.trace
         else:
             kwargs = dict(kwargs)
             scene = self._forward_scene(kwargs.pop("layout", None), args, kwargs)
@@ -338,7 +339,9 @@ class Handle:
         if output is None:  # an exception is on its way
             return
         if torch.compiler.is_compiling():
-            self._compiled_calls.add_(step.changed)
+            self._compiled_calls.add_(
+                step.changed if step.scene.changes is None else step.scene.changes
+            )
         else:
             self._calls += step.changed
         rules = step.scene.rules

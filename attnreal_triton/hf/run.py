@@ -46,6 +46,7 @@ class Run:
         self.variants, self.captures = variants, captures
         self.decoding = Decoding(request, cast)
         self.scene: Scene | None = None
+        self.fixed_scene: Scene | None = None  # for compiled decode steps
         self.rows: Rows | None = None  # None while the decoder's rows are `generate`'s own
         self.substitute: dict[str, Any] | None = None  # replaces the decoder's arguments
         self.prompt: Prompt | None = None
@@ -76,6 +77,13 @@ class Run:
         return self.copies
 
     def prefill(self, stock: Any, input_ids: Tensor, model_kwargs: dict[str, Any]) -> Any:
+        outputs = self._prefill(stock, input_ids, model_kwargs)
+        if getattr(self.cache, "is_compileable", False) and self.trace is None:
+            keys = max(layer.get_max_length() for layer in self.cache.layers)
+            self.fixed_scene = self.scene.fixed(max(keys, self.layout.length), len(outputs.logits))
+        return outputs
+
+    def _prefill(self, stock: Any, input_ids: Tensor, model_kwargs: dict[str, Any]) -> Any:
         """Run each prompt once, then hand its keys to all its sequences."""
         refusals.check_prefill(self.request, model_kwargs)
         cache, forks = self._own_cache(model_kwargs.get(CACHE)), 1 if self.branch is None else 2

@@ -17,6 +17,26 @@ class Scene(NamedTuple):
     rules: list[Rule]
     knows_padding: bool = True  # the layout hides it
     is_second_view: bool = False  # some rows are a second branch
+    changes: Tensor | None = None  # attention calls in a step, where the rules no longer tell
+
+    def fixed(self, keys: int, rows: int) -> Scene:
+        """With all that is particular to this call in tensors, so that a graph can serve others."""
+        device = self.layout.snapshot().roles.device
+
+        def as_tensors(rule: Rule) -> Rule:
+            alpha, threshold = (
+                torch.as_tensor(one, dtype=torch.float32, device=device).expand(rows).clone()
+                for one in (rule.alpha, rule.threshold)
+            )
+            return rule._replace(alpha=alpha, threshold=threshold)
+
+        has_image = self.layout.bounds.visual_end > 0
+        changes = sum(self.is_second_view or (rule.acts and has_image) for rule in self.rules)
+        return self._replace(
+            layout=self.layout.fixed(keys),
+            rules=_by_layer(as_tensors, self.rules),
+            changes=torch.tensor(changes, device=device),
+        )
 
     def only(self, is_kept: Tensor) -> Scene:
         """The scene of these rows, which are those of whole prompts."""

@@ -36,8 +36,9 @@ def op_arguments(call: Call, backend: str) -> tuple[Any, ...]:
     fields = [getattr(call, name) for name in _OPTIONAL_TENSORS]
     alpha, threshold = (1.0 if isinstance(setting, Tensor) else setting for setting in fields[:2])
     first_output, visual_start, visual_end, has_hidden = call.layout.bounds
+    snapshot = call.layout.snapshot()
     return (
-        *call.layer, call.layout.snapshot().roles,
+        *call.layer, snapshot.roles, snapshot.first_outputs,
         [field if isinstance(field, Tensor) else None for field in fields],
         first_output, visual_start, visual_end, has_hidden, call.longest_query, call.longest_key,
         call.scale, alpha, threshold, call.softcap, call.visual_boost, call.mask_floor,
@@ -53,6 +54,7 @@ def attention_op(
     prefix_key: Tensor | None,
     prefix_value: Tensor | None,
     roles: Tensor,
+    first_outputs: Tensor | None,
     optional: list[Tensor | None],
     first_output: int,
     visual_start: int,
@@ -71,8 +73,9 @@ def attention_op(
 ) -> Tensor:
     layer = (query, key, value, prefix_key, prefix_value)
     settings = (
-        roles, first_output, visual_start, visual_end, has_hidden, longest_query, longest_key,
-        scale, alpha, threshold, softcap, visual_boost, mask_floor, causal, backend, *optional,
+        roles, first_outputs, first_output, visual_start, visual_end, has_hidden,
+        longest_query, longest_key, scale, alpha, threshold, softcap, visual_boost, mask_floor,
+        causal, backend, *optional,
     )  # fmt: skip
     out, result = recent.plan(_planned, layer, settings)(layer), Result.of(query, value)
     # SDPA lays its result out as it likes, and a compiled graph relies on the promised strides.
@@ -82,6 +85,7 @@ def attention_op(
 def _planned(
     layer: Layer,
     roles: Tensor,
+    first_outputs: Tensor | None,
     first_output: int,
     visual_start: int,
     visual_end: int,
@@ -100,10 +104,11 @@ def _planned(
 ) -> tuple[Call, Plan]:
     query, key, value, prefix_key, prefix_value = layer
     bounds = Bounds(first_output, visual_start, visual_end, has_hidden)
+    layout = TokenLayout(Snapshot(roles, bounds, first_outputs))
     named = zip(_OPTIONAL_TENSORS, optional, strict=True)
     tensors: dict[str, Any] = {name: tensor for name, tensor in named if tensor is not None}
     call = Call(
-        query, key, value, TokenLayout(Snapshot(roles, bounds)), scale, alpha, threshold, causal,
+        query, key, value, layout, scale, alpha, threshold, causal,
         prefix_key=prefix_key, prefix_value=prefix_value, softcap=softcap,
         visual_boost=visual_boost, longest_query=longest_query, longest_key=longest_key,
         mask_floor=mask_floor,
@@ -129,5 +134,9 @@ def _count_flops(*args: Any, **_: Any) -> int:
     op = SimpleNamespace(**dict(zip(names, args, strict=True)))
     keys = op.longest_key or op.key.shape[2]
     keys += 0 if op.prefix_key is None else op.prefix_key.shape[2]
-    dim, width, visual = op.query.shape[3], op.value.shape[3], op.visual_end - op.visual_start
+    dim, width, visual = (
+        op.query.shape[3],
+        op.value.shape[3],
+        min(op.visual_end, keys) - op.visual_start,
+    )
     return int(2 * op.query.numel() // dim * (keys * (dim + width) + visual * width))

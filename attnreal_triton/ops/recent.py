@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -39,6 +40,7 @@ def plan(make: Callable[..., tuple[Call, Plan]], layer: Layer, settings: tuple[A
     return made
 
 
+@atexit.register  # Triton complains if one of its kernels outlives it
 def forget() -> None:
     vars(_latest).clear()
 
@@ -74,7 +76,8 @@ def _is_checked(setting: Tensor) -> bool:
 
 def _stays_true(settings: tuple[Any, ...], call: Call) -> bool:
     """Any other tensor must be read in place: a converted copy would miss an edit."""
-    fields = (*call.without_layer(), call.layout.snapshot().roles)
+    snapshot = call.layout.snapshot()
+    fields = (*call.without_layer(), snapshot.roles, snapshot.first_outputs)
     in_place = [field.data_ptr() for field in fields if isinstance(field, Tensor)]
     for setting in settings:
         if type(setting) is not Tensor:

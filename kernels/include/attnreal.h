@@ -36,7 +36,7 @@ typedef struct {
   size_t size; /* sizeof(attnreal_decode_args) */
   attnreal_dtype dtype;
   int32_t batch, heads, kv_heads;
-  int32_t head_dim; /* 64 or 128 */
+  int32_t head_dim; /* 64, 80, 96 or 128 */
   int32_t max_keys; /* no sequence is longer */
   attnreal_tensor query, key, value, out;
   const int32_t *key_lengths; /* device, [batch]; 0 gives zeros, and later slots are not read */
@@ -63,7 +63,7 @@ typedef struct {
 ATTNREAL_API attnreal_status attnreal_workspace_bytes(const attnreal_decode_args *args,
                                                       size_t *bytes);
 
-/* Queues one or two kernels on `stream`, a cudaStream_t or CUstream. It never waits. */
+/* Queues up to three kernels on `stream`, a cudaStream_t or CUstream. It never waits. */
 ATTNREAL_API attnreal_status attnreal_decode(const attnreal_decode_args *args, void *stream);
 
 ATTNREAL_API const char *attnreal_status_name(attnreal_status status);

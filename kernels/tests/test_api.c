@@ -46,7 +46,7 @@ int main(int argc, char **argv) {
   EXPECT(a.threshold = -1, ATTNREAL_INVALID_ARGUMENT, "threshold");
   EXPECT((a.block_table = memory, a.page_size = 24), ATTNREAL_INVALID_ARGUMENT, "page_size");
   EXPECT((a.block_table = memory, a.page_size = 16), ATTNREAL_INVALID_ARGUMENT, "table_stride");
-  EXPECT(a.head_dim = 80, ATTNREAL_UNSUPPORTED, "head_dim 80");
+  EXPECT(a.head_dim = 72, ATTNREAL_UNSUPPORTED, "head_dim 72");
   failures += attnreal_decode(NULL, NULL) != ATTNREAL_INVALID_ARGUMENT;
   failures += attnreal_workspace_bytes(NULL, NULL) != ATTNREAL_INVALID_ARGUMENT;
   return failures;

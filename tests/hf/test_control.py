@@ -347,3 +347,17 @@ def test_blip_with_no_text():
     with ar.apply(model, STRONG) as handle:
         model.generate(prompt("blip-2", [[picture(0)]])["pixel_values"], max_new_tokens=3)
     assert handle.calls == 6
+
+
+@pytest.mark.parametrize("cache", ["static", "ours"])
+def test_two_graphs_serve_any_prompts_and_settings(model, cache):
+    graphs, options = plain.compiling(model, cache, max_new_tokens=6)
+    for index, alpha in enumerate([0.3, 0.5, 1.0, 0.1, 0.7, 0.3]):
+        inputs = prompt("llava", [[2 + index % 3, picture(index), 3 + 3 * index]])
+        if cache == "ours":
+            options["past_key_values"] = ar.PromptCache(model.config, 6)
+        with ar.apply(model, ar.AttnReal(alpha, threshold=1 - index / 10)) as handle:
+            output = run(model, inputs, **options)
+        plain.assert_matches(model, output, [inputs], alpha=alpha, threshold=1 - index / 10)
+        assert handle.calls == (15 if alpha < 1 else 0)
+    assert 0 < len(graphs) <= 2

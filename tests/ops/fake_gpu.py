@@ -4,6 +4,8 @@ Given libattnreal's path, also check that it launches just as Python does. A scr
 driver must be loaded before Triton, and the kernels must not be interpreted.
 """
 
+import concurrent.futures
+import contextlib
 import ctypes
 import os
 import subprocess
@@ -13,9 +15,11 @@ from pathlib import Path
 
 import torch
 
+from attnreal_triton import TokenLayout
 from attnreal_triton.ops.call import Call
+from attnreal_triton.ops.triton_kernels import build, launch, settings
 
-from .offline_build import CASES, build, launch, triton
+from .offline_build import CASES
 
 STREAM = 1234
 C_TYPES = {"i32": ctypes.c_int32, "i64": ctypes.c_int64, "fp32": ctypes.c_float}
@@ -25,6 +29,7 @@ Callback = ctypes.CFUNCTYPE(
 
 
 def install(folder):
+    """From here on the Triton backend takes CPU tensors for an H100's."""
     source = Path(__file__).parents[2] / "kernels/tests/fake_driver.c"
     library = f"{folder}/libcuda.so.1"
     subprocess.check_call(
@@ -32,6 +37,7 @@ def install(folder):
     )
     os.environ["TRITON_LIBCUDA_PATH"] = folder
     fake = ctypes.CDLL(library, ctypes.RTLD_GLOBAL)
+    import triton
     from triton.backends.nvidia.driver import CudaDriver
 
     driver = CudaDriver()
@@ -39,53 +45,62 @@ def install(folder):
     driver.get_device_capability = lambda _: (9, 0)
     driver.get_current_stream = lambda _: STREAM
     triton.runtime.driver.set_active(driver)
+    torch.cuda.device = lambda _: contextlib.nullcontext()
+    stand_ins = {
+        "_cuda_getDevice": lambda: 0,
+        "_cuda_getCurrentRawStream": lambda _: STREAM,
+        "_cuda_isCurrentStreamCapturing": lambda: False,
+    }
+    for name, function in stand_ins.items():
+        assert hasattr(torch._C, name) or not torch.version.cuda, name
+        setattr(torch._C, name, function)
+    launch.plan = lambda call: launch.plan_on(0, call)
     return fake
 
 
-def leaves(tree):
-    return [leaf for part in tree for leaf in leaves(part)] if isinstance(tree, tuple) else [tree]
-
-
-def recorded(fake, work, action):
-    """The launches that `action` makes, and those that `work` should."""
-    kinds = leaves(
-        build.source(work.args, work.launches[0][0], work.kernels.aligned).signature["args"]
-    )
-    expected = [
-        C_TYPES.get(kind, ctypes.c_uint64)(value.data_ptr() if kind[0] == "*" else value)
-        for kind, value in zip(kinds, leaves(work.args), strict=True)
-        if kind != "constexpr"
-    ]
+def recorded(fake, plan, args, action):
+    """What `action` hands the driver, read as the parameters of `plan`'s kernels."""
+    kinds = [one.kind for one in build.parameters(args, plan.aligned)]
+    kernel = next(iter(plan.kernels.built.values())).kernel
+    kinds += ["*"] * build.scratch_pointers(kernel, len(kinds))
     seen = []
 
     @Callback
     def note(programs, threads, shared, stream, values):
-        found = [type(one).from_address(values[at]).value for at, one in enumerate(expected)]
+        found = [
+            C_TYPES.get(kind, ctypes.c_uint64).from_address(values[at]).value
+            for at, kind in enumerate(kinds)
+        ]
         seen.append((programs, threads, shared, stream, found))
 
     ctypes.c_void_p.in_dll(fake, "on_launch").value = ctypes.cast(note, ctypes.c_void_p).value
-    action()
+    result = action()
     ctypes.c_void_p.in_dll(fake, "on_launch").value = None
-    values, compiled = [one.value for one in expected], work.kernels.compiled
-    return seen, [
-        (programs, 32 * config.warps, compiled[id(config)].metadata.shared, STREAM, values)
-        for config, programs in work.launches
-    ]
+    return seen, result
+
+
+def by_triton(fake, plan, args):
+    """What Triton's own launcher hands the driver for these arguments."""
+
+    def run():
+        for name, programs in plan.launches:
+            config, kernel, _ = plan.kernels.built[name]
+            kernel[(programs, 1, 1)](args, config, stream=STREAM)
+
+    return recorded(fake, plan, args, run)[0]
 
 
 def check_python(fake):
-    assert launch._hardware(0) == launch.H100
-    for name in (
-        "decode",
-        "decode biased",
-        "decode shared masked",
-        "decode paged",
-        "tiled with mask",
-    ):
-        work = launch.prepare(CASES[name], 0, launch.H100)
-        launch.compile_all(work)
-        seen, expected = recorded(fake, work, lambda work=work: launch.run(work, STREAM))
-        assert seen == expected and seen, name
+    assert launch._hardware(0) == settings.H100
+    other_thread = concurrent.futures.ThreadPoolExecutor(1)
+    for name in ("decode", "decode biased", "decode EnAR", "decode paged", "tiled Gemma 3"):
+        call = CASES[name]
+        plan = launch.plan(call)
+        args = plan.arguments(call.layer)
+        for run in (plan, lambda layer, plan=plan: other_thread.submit(plan, layer).result()):
+            seen, out = recorded(fake, plan, args, lambda run=run, call=call: run(call.layer))
+            args = args._replace(out=args.out._replace(data=out), workspace=plan.workspaces[STREAM])
+            assert seen == by_triton(fake, plan, args) and seen, name
 
 
 class View(ctypes.Structure):
@@ -103,67 +118,46 @@ class DecodeArguments(ctypes.Structure):
 
 
 def check_c(fake, library):
-    from attnreal_triton import TokenLayout
-
-    for batch, keys, paged, alpha in [
-        (2, 700, False, 0.5),
-        (2, 9000, False, 0.5),
-        (2, 3000, True, 1.0),
-        (80, 2048, True, 0.0),
+    used = set()
+    for batch, keys, dim, paged, alpha in [
+        (2, 700, 128, False, 0.5),
+        (2, 9000, 128, False, 0.5),
+        (2, 3000, 128, True, 1.0),
+        (80, 2048, 128, True, 0.0),
+        (2, 9000, 80, False, 0.5),
+        (3, 700, 96, True, 0.5),
     ]:
         query, cache = (
-            torch.empty(batch, *shape, 128, dtype=torch.bfloat16)
-            for shape in ((14, 1), (2, 16 if paged else keys))
+            torch.empty(batch, *shape, dim, dtype=torch.bfloat16)
+            for shape in ((8, 1), (2, 16 if paged else keys))
         )
-        lengths, table = (
-            torch.zeros(batch, dtype=torch.int32),
-            torch.zeros(batch, 200, dtype=torch.int32),
-        )
+        lengths = torch.zeros(batch, dtype=torch.int32)
+        table = torch.zeros(batch, 200, dtype=torch.int32) if paged else None
         layout = TokenLayout(torch.tensor([[0] + [2] * 623] * batch))
         call = Call(
             query, cache, cache, layout, 0.1, alpha, 2.0,
-            key_lengths=lengths, block_table=table if paged else None, longest_key=keys,
+            key_lengths=lengths, block_table=table, longest_key=keys,
         )  # fmt: skip
-        work = launch.prepare(call, 0, launch.H100)
-        launch.compile_all(work)
-        work = work._replace(args=work.args._replace(visual_start=0, visual_end=0))  # tiled only
-        views = [
-            View(tensor.data_ptr(), *tensor.stride()[:3])
-            for tensor in (query, cache, cache, work.out)
-        ]
-        args = DecodeArguments(
-            ctypes.sizeof(DecodeArguments),
-            1,
-            batch,
-            14,
-            2,
-            128,
-            keys,
-            *views,
-            lengths.data_ptr(),
-            layout.snapshot().roles.data_ptr(),
-            624,
-            624,
-            624,
-            0.1,
-            alpha,
-            2.0,
-            table.data_ptr() if paged else None,
-            200,
-            16,
-            work.args.workspace.data_ptr(),
-            2**40,
-            batch,
-        )
-        needed = ctypes.c_size_t()
-        assert library.attnreal_workspace_bytes(ctypes.byref(args), ctypes.byref(needed)) == 0
-        assert needed.value >= work.args.workspace.nbytes
-        seen, expected = recorded(
+        plan = launch.plan(call)
+        used |= {one.kernel for one in plan.launches}
+        args = plan.arguments(call.layer)._replace(visual_start=0, visual_end=0)  # tiled only
+        views = [View(view.data.data_ptr(), *view[1:4]) for view in args[:4]]
+        given = DecodeArguments(
+            ctypes.sizeof(DecodeArguments), 1, batch, 8, 2, dim, keys, *views,
+            lengths.data_ptr(), args.roles.data_ptr(), 624, 624, 624, 0.1, alpha, 2.0,
+            table.data_ptr() if paged else None, 200, 16, args.workspace.data_ptr(), 2**40, batch,
+        )  # fmt: skip
+        needed, pointer = ctypes.c_size_t(), ctypes.byref(given)
+        assert library.attnreal_workspace_bytes(pointer, ctypes.byref(needed)) == 0
+        assert needed.value >= args.workspace.nbytes
+        seen, status = recorded(
             fake,
-            work,
-            lambda args=args: library.attnreal_decode(ctypes.byref(args), ctypes.c_void_p(STREAM)),
+            plan,
+            args,
+            lambda at=pointer: library.attnreal_decode(at, ctypes.c_void_p(STREAM)),
         )
-        assert seen == expected, (batch, keys, seen, expected)
+        assert status == 0 and seen == by_triton(fake, plan, args), (batch, keys, dim)
+    assert used == {"whole", "scan", "tail", "merge"}
 
 
 if __name__ == "__main__":

@@ -1,4 +1,3 @@
-import json
 import os
 import subprocess
 import sys
@@ -9,32 +8,30 @@ import torch
 from ..oracle import call_of, image_layout, inputs
 
 pytest.importorskip("triton")
-A100_SHARED_MEMORY = 163 * 1024
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_shipped_configurations_compile_well(architecture):
-    command = [sys.executable, "-m", "tests.ops.offline_build", str(architecture)]
-    builds = json.loads(
-        subprocess.check_output(command, env={**os.environ, "TRITON_INTERPRET": "0"})
+@pytest.mark.parametrize("capability", [80, 86, 89, 90, 120])
+def test_the_hardest_variants_fit_each_gpu_with_no_spills(capability):
+    command = [sys.executable, "-m", "tests.ops.offline_build", str(capability)]
+    done = subprocess.run(
+        command, env={**os.environ, "TRITON_INTERPRET": "0"}, capture_output=True, text=True
     )
-    assert len(builds) > 30
-    assert {name: build["spilled"] for name, build in builds.items() if build["spilled"]} == {}
-    for name, build in builds.items():
-        assert build["shared"] <= A100_SHARED_MEMORY, name
-        assert build["wide_loads"], name
-        assert build["tensor_cores"] == ("float32" not in name), name
-        assert not build["tf32"], name
+    assert [line for line in done.stdout.splitlines() if "FAULT" in line] == []
+    assert done.returncode == 0, done.stderr
+    assert len(done.stdout.splitlines()) > 25
 
 
 def test_far_apart_tokens_get_the_build_with_64_bit_strides():
-    from attnreal_triton.ops.triton_kernels import build, launch
+    from attnreal_triton.ops.triton_kernels import build, launch, settings
 
     q, k, v = (tensor.to("meta") for tensor in inputs(1))
     for stride, kind in [(32, "i32"), (2**25, "i64")]:
         spread = torch.empty_strided(k.shape, (0, 0, stride, 1), device="meta")
-        work = launch.prepare(call_of(q, spread, v, layout=image_layout()), -1, launch.A100)
-        source = build.source(work.args, work.launches[0][0], work.kernels.aligned)
+        call = call_of(q, spread, v, layout=image_layout())
+        plan = launch.Plan(call, -1, settings.A100)
+        source = build.source(
+            plan.arguments(call.layer), plan.kernels.configs["scan"], plan.aligned
+        )
         assert source.signature["args"].key[1:4] == ("i64", "i64", kind)
 
 

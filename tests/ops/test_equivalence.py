@@ -20,7 +20,6 @@ from ..oracle import (
     check,
     image_layout,
     inputs,
-    skip_if_unrunnable,
 )
 
 # (queries, keys): one launch, split keys, a draft, tiled.
@@ -30,7 +29,6 @@ SIZES = [(1, 150), (1, 1100), (3, 150), (70, 150)]
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("queries", "keys"), SIZES)
 def test_dtypes(backend, dtype, queries, keys):
-    skip_if_unrunnable(backend, dtype)
     q, k, v = inputs(batch=1, queries=queries, keys=keys, dtype=dtype)
     check(
         q, k, v, causal_lower_right(queries, keys), layout=image_layout(), alpha=0, backend=backend
@@ -174,6 +172,26 @@ def test_alpha_one_matches_flash_attn(queries, launches):
     theirs = flash_attn.flash_attn_func(*(x.transpose(1, 2) for x in (q, k, v)), causal=True)
     torch.testing.assert_close(out, theirs.transpose(1, 2), atol=2e-3, rtol=2e-3)
     assert launches
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+def test_float32_with_the_image_of_llava(backend, queries):
+    q, k, v = inputs(1, 2, 2, queries, 752, 128)
+    layout = ar.TokenLayout.from_spans((35, 611), 624)
+    check(q, k, v, causal_lower_right(queries, 752), layout=layout, backend=backend)
+
+
+@pytest.mark.parametrize("feature", ["mask by head", "sink logits", "many queries"])
+def test_a_long_tail_with_an_image_in_it(backend, feature):
+    queries = 20 if feature == "many queries" else 2
+    q, k, v = inputs(1, 2, 1, queries, 1100, 64, dtype=torch.float16)
+    layout = ar.TokenLayout(torch.tensor([[T] * 5 + [V] * 70 + [O] * 600 + [V] * 90 + [H] * 9]))
+    options = {
+        "mask by head": {"attn_mask": torch.rand(2, queries, 1100, device=DEVICE) < 0.7},
+        "sink logits": {"sink_logits": torch.tensor([-2.0, 6.0], device=DEVICE)},
+        "many queries": {"attn_mask": causal_lower_right(queries, 1100)},
+    }
+    check(q, k, v, layout=layout, alpha=0, backend=backend, **options[feature])
 
 
 def test_a_long_cache_in_half_precision(backend):

@@ -30,9 +30,9 @@ def test_batch_times_heads_past_65535(launches):
     if DEVICE == "cuda":
         check(q, k, v, layout=image_layout(4), backend="triton")
     else:  # too slow to interpret; the launcher only has the first axis, which goes to 2**31
-        from attnreal_triton.ops.triton_kernels import launch
+        from attnreal_triton.ops.triton_kernels import launch, settings
 
-        launches.append(launch.prepare(call_of(q, k, v, layout=image_layout(4)), -1, launch.A100))
+        launches.append(launch.Plan(call_of(q, k, v, layout=image_layout(4)), -1, settings.A100))
     assert [programs for _, programs in launches[0].launches] == [67200]
 
 
@@ -77,14 +77,14 @@ def test_views(backend, view, queries):
 
 
 def test_a_growing_length_needs_no_new_kernel(launches):
-    for keys in (101, 112, 128, 129, 1025, 1040):
+    for keys in (101, 112, 128, 129, 1025, 1040, 1400):
         attend(
             *inputs(1, 1, 1, keys=keys, dtype=torch.float16),
             layout=image_layout(),
             backend="triton",
         )
     assert len({id(work.kernels) for work in launches}) == 1
-    assert {len(work.launches) for work in launches} == {1, 2}
+    assert {len(work.launches) for work in launches} == {1, 2, 3}
 
 
 @pytest.mark.gpu

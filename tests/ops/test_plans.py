@@ -69,11 +69,10 @@ def test_a_later_layer_may_be_broadcast_misaligned_or_need_gradients(backend):
 def test_a_plan_keeps_no_cache_alive(backend):
     q, k, v = inputs()
     attend(q, k, v, layout=image_layout(), backend=backend)
-    if backend != "triton":  # whose launches this test's fixture records
-        cache = weakref.ref(k)
-        del k
-        gc.collect()
-        assert cache() is None
+    cache = weakref.ref(k)
+    del k
+    gc.collect()
+    assert cache() is None
 
 
 def test_a_model_plans_once_for_each_step(planned):

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-# A tensor and its strides: (tensor, batch, head, token, dim).
-View = tuple[Any, ...]
-
 TOKEN_STRIDE_BITS = 20  # with a smaller stride, offsets within a tile fit in 32 bits
 
-# The decode kernel's workspace.
-STATISTICS = 4
-TAIL_UNIT = 64
+
+class View(NamedTuple):
+    data: Any
+    batch_stride: int
+    head_stride: int
+    token_stride: int
+    column_stride: int
 
 
 class Arguments(NamedTuple):
@@ -32,6 +33,7 @@ class Arguments(NamedTuple):
     layout_length: int
     sequences_per_role_row: int
     tail_start: int  # no OUTPUT key lies before this
+    first_outputs: Tensor | None  # a tighter bound for each row of roles
     visual_start: int
     visual_end: int
     batch: int
@@ -42,11 +44,14 @@ class Arguments(NamedTuple):
     scale: float
     alpha: float | Tensor
     threshold: float | Tensor
-    own_splits: int
-    own_chunk: int  # keys in a split
     prefix_length: int
+    # Decode only; see `schedule.Schedule`.
+    rows: int
     prefix_splits: int
-    prefix_chunk: int | None
+    own_splits: int
+    tail_splits: int
+    tail_size: int
+    tail_merges: int
     copies: int | None  # sequences on each prefix
     mask: View | None
     key_lengths: Tensor | None
@@ -72,12 +77,14 @@ class Problem(NamedTuple):
     value_dim: int
     own_rows: int  # rows of one sequence and KV head, rounded up; 0 picks the tiled kernel
     shared_rows: int  # likewise for all the sequences on a prefix; 0 if there is none
+    results: int  # how many of `own_rows` are queries, rounded up
     causal: int
     has_hidden: bool
     roles_per_row: bool  # the sequences on a prefix differ in their roles
     mask_dtype: Any
     mask_floor: float
     mask_per_row: bool
+    mask_per_head: bool
     paged: bool
     aligned: bool  # rows of q, k, v and out are contiguous, close together, and start on 16 bytes
 
@@ -86,6 +93,7 @@ class Problem(NamedTuple):
 class Config:
     """The compile-time constants of one kernel."""
 
+    kernel: str
     dim: int
     value_dim: int
     block_dim: int
@@ -96,15 +104,17 @@ class Config:
     mask_is_bias: bool
     mask_floor: float
     mask_per_row: bool
+    mask_per_head: bool
     alpha_per_sequence: bool
     threshold_per_sequence: bool
-    rows: int
-    shared_rows: int
-    block_keys: int
-    warps: int
-    stages: int
+    warps: int = 4
+    resident: int = 1  # programs that a processor must hold
+    stages: int = 1
+    rows: int = 0
+    block_keys: int = 0
+    # The tiled kernel's passes other than the one over the prompt.
+    short_block: int = 0
     # Decode only.
-    scans: bool = False
-    finishes: bool = False
-    value_slice: int = 0
-    block_splits: int = 0
+    shared_rows: int = 0
+    merged_rows: int = 0
+    merged_splits: int = 0

@@ -1,231 +1,280 @@
 """The kernel for few queries. Each element of K and V is read once.
 
-The sink threshold needs the final normaliser, so the work has two phases:
+The sink threshold needs the final normaliser, so the work has three phases:
 
-    keys     |------- prompt -------|--- tail, from the first OUTPUT key ---|
-    scan     K and V: online softmax    K only: the scores are kept              split over keys
-    finish                              V only: threshold, reallocate, add       split over V's dim
+    keys        |------- prompt -------|--- tail, from the first OUTPUT key ---|
+    scan        K and V: online softmax    K only: the scores are kept
+    reallocate                             V only: equations 4 and 5
+    merge       the splits are added up, and equation 6
 
-Neither phase needs atomics. Where the keys are not split, one launch runs both.
-
-The workspace holds, for each row and split, the weighted sum, the visual sum and four numbers
-(peak, total, n, n_v); then each row's tail scores. The launcher starts the tail, and every split,
-a multiple of TAIL_UNIT keys into the sequence's own keys.
+The first two are split over keys, by each sequence's own length. No phase needs atomics, and
+neighbouring phases share a launch where a tile has one program.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from . import arguments, steps
-from .steps import NO_SCORE
+from . import places, steps, workspace
+from .places import Span
+from .steps import LOG2_E, NO_PEAK, NO_SCORE, Softmax
+from .workspace import DELTA, PEAK, TOTAL, N
 
-STATISTICS = tl.constexpr(arguments.STATISTICS)
-TAIL_UNIT = tl.constexpr(arguments.TAIL_UNIT)
+SMALLEST_BLOCK = tl.constexpr(16)
+MERGED_STATISTICS = tl.constexpr(256)  # slots at a time, over all rows
+
+
+class Tail(NamedTuple):
+    """A sequence's tail, and the blocks of it that one program takes."""
+
+    start: tl.tensor
+    end: tl.tensor
+    first_block: tl.tensor
+    end_block: tl.tensor
+
+
+class Statistics(NamedTuple):
+    softmax: Softmax
+    n: tl.tensor
+    n_visual: tl.tensor
+    delta: tl.tensor
 
 
 @triton.jit
-def decode_kernel(args, CFG: tl.constexpr):
+def whole_kernel(args, CFG: tl.constexpr):
+    """All phases, where a tile has one program."""
     program = tl.program_id(0)  # one axis: the others end at 65,535
-    if CFG.scans:
-        if args.prefix_key is not None:
-            tiles = tl.cdiv(args.copies * args.queries * args.group, CFG.shared_rows)
-            shared = args.batch // args.copies * args.kv_heads * tiles * args.prefix_splits
-            if program < shared:
-                scan_prefix(args, program, tiles, CFG)
-            else:
-                scan_own(args, program - shared, CFG)
+    scan_own(args, program, 1, CFG)
+    tl.debug_barrier()  # other warps wrote what this one reads next
+    if args.tail_splits > 0:
+        reallocate_tail(args, program, 1, CFG)
+    merge_tile(args, program, CFG)
+
+
+@triton.jit
+def scan_kernel(args, CFG: tl.constexpr):
+    program = tl.program_id(0)
+    if args.prefix_key is not None:
+        tiles = tl.cdiv(args.copies * args.rows, CFG.shared_rows)
+        shared = args.batch // args.copies * args.kv_heads * tiles * args.prefix_splits
+        if program < shared:
+            scan_prefix(args, program, tiles, CFG)
         else:
-            scan_own(args, program, CFG)
-    if CFG.scans and CFG.finishes:
-        tl.debug_barrier()  # other warps wrote what this one reads next
-    if CFG.finishes:
-        finish(args, program, CFG)
+            scan_own(args, program - shared, args.own_splits, CFG)
+    else:
+        scan_own(args, program, args.own_splits, CFG)
 
 
 @triton.jit
-def workspace_rows(args, sequence, kv_head, row, CFG: tl.constexpr):
-    """Where each row keeps its splits, and where its tail scores."""
-    rows_per_head = args.queries * args.group
-    index = (sequence.to(tl.int64) * args.kv_heads + kv_head) * rows_per_head + row
-    all_rows = args.batch.to(tl.int64) * args.kv_heads * rows_per_head
-    row_size = (args.prefix_splits + args.own_splits) * (2 * CFG.block_value_dim + STATISTICS)
-    tail_size = tl.cdiv(args.keys - args.tail_start, TAIL_UNIT) * TAIL_UNIT
-    return (
-        args.workspace + index * row_size,
-        args.workspace + all_rows * row_size + index * tail_size,
-    )
+def tail_kernel(args, CFG: tl.constexpr):
+    reallocate_tail(args, tl.program_id(0), args.tail_splits, CFG)
+    if args.tail_merges != 0:
+        merge_tile(args, tl.program_id(0), CFG)
 
 
 @triton.jit
-def own_tile(args, tile, CFG: tl.constexpr):
-    """(sequence, KV head, rows) of a tile that holds rows of one sequence."""
-    tiles = tl.cdiv(args.queries * args.group, CFG.rows)
-    row = tile % tiles * CFG.rows + tl.arange(0, CFG.rows)
-    return tile // tiles // args.kv_heads, tile // tiles % args.kv_heads, row
+def merge_kernel(args, CFG: tl.constexpr):
+    """The last phase alone, with a program for each row of the result."""
+    results = args.queries * args.group
+    merge(args, tl.program_id(0) // results, tl.program_id(0) % results, CFG)
+
+
+@triton.jit
+def own_tile(args, program, splits, CFG: tl.constexpr):
+    """The tile, source and split of a program that serves one sequence."""
+    # Tiles that read the same keys are neighbours, so that they meet in the L2 cache.
+    tiles = tl.cdiv(args.rows, CFG.rows)
+    head = program // tiles // splits
+    sequence, kv_head = head // args.kv_heads, head % args.kv_heads
+    row = program % tiles * CFG.rows + tl.arange(0, CFG.rows)
+    tile = workspace.describe_tile(args, sequence, kv_head, row, CFG)
+    return tile, places.own_source(args, sequence, kv_head), program // tiles % splits
+
+
+@triton.jit
+def share_of(blocks, split, splits):
+    """The first block of a split. Splits differ by one block at most."""
+    return blocks // splits * split + tl.minimum(split, blocks % splits)
 
 
 @triton.jit
 def scan_prefix(args, program, tiles, CFG: tl.constexpr):
-    """The queries of all sequences on a prefix are rows of one tile."""
-    # Tiles that read the same keys are neighbours, so that they meet in the L2 cache.
+    """The rows of all sequences on a prefix lie in one tile. A prefix holds no OUTPUT key."""
+    BLOCK: tl.constexpr = CFG.block_keys
     split, head = program // tiles % args.prefix_splits, program // tiles // args.prefix_splits
     prompt, kv_head = head // args.kv_heads, head % args.kv_heads
-    rows_per_head = args.queries * args.group
     shared_row = program % tiles * CFG.shared_rows + tl.arange(0, CFG.shared_rows)
-    copy = tl.minimum(shared_row // rows_per_head, args.copies - 1)
-    row = shared_row - copy * rows_per_head  # spare rows fall past the last sequence's queries
-    rows = steps.describe_rows(args, prompt * args.copies + copy, kv_head, row, CFG)
-    start = split * args.prefix_chunk
-    end = tl.minimum(tl.minimum(start + args.prefix_chunk, args.prefix_length), tl.max(rows[4]))
+    copy = tl.minimum(shared_row // args.rows, args.copies - 1)
+    row = shared_row - copy * args.rows  # spare rows fall past the last sequence's
+    sequence = prompt * args.copies
+    tile = workspace.describe_tile(args, sequence + copy, kv_head, row, CFG)
+    source = places.Source(args.prefix_key, args.prefix_value, prompt, kv_head, split * 0, sequence)
+    blocks = tl.cdiv(args.prefix_length, BLOCK)
+    start = share_of(blocks, split, args.prefix_splits) * BLOCK
+    end = tl.minimum(share_of(blocks, split + 1, args.prefix_splits) * BLOCK, args.prefix_length)
+    if args.key_lengths is not None:
+        end = tl.minimum(end, tl.max(tile.rows.reach))
+    scan(args, tile, source, split, Span(start, end - start), None, BLOCK, CFG)
+
+
+@triton.jit
+def scan_own(args, program, splits, CFG: tl.constexpr):
+    BLOCK: tl.constexpr = CFG.block_keys
+    tile, source, split = own_tile(args, program, splits, CFG)
+    end = tl.maximum(places.key_count(args, source.sequence), source.offset)
+    tail_start = places.find_tail(args, source.sequence, end)
+    # The unit of work is a block of K or of V: the prompt has two for every one of the tail's.
+    prompt_work = 2 * tl.cdiv(tail_start - source.offset, BLOCK)
+    work = prompt_work + tl.cdiv(end - tail_start, BLOCK)
+    first, last = share_of(work, split, splits), share_of(work, split + 1, splits)
+
+    start = source.offset + first // 2 * BLOCK
+    stop = tl.minimum(source.offset + last // 2 * BLOCK, tail_start)
+    tail = Tail(tail_start, end, tl.maximum(first - prompt_work, 0), last - prompt_work)
     scan(
-        args, rows, row, prompt * args.copies, args.prefix_key, args.prefix_value,
-        (prompt, kv_head, start * 0), split, start, end, CFG, True,
-    )  # fmt: skip
+        args, tile, source, args.prefix_splits + split, Span(start, stop - start), tail, BLOCK, CFG
+    )
 
 
 @triton.jit
-def scan_own(args, program, CFG: tl.constexpr):
-    split = program % args.own_splits
-    sequence, kv_head, row = own_tile(args, program // args.own_splits, CFG)
-    rows = steps.describe_rows(args, sequence, kv_head, row, CFG)
-    start = args.prefix_length + split * args.own_chunk
-    end = tl.minimum(start + args.own_chunk, tl.max(rows[4]))
-    scan(
-        args, rows, row, sequence, args.key, args.value,
-        (sequence, kv_head, args.prefix_length), args.prefix_splits + split, start, end, CFG, False,
-    )  # fmt: skip
+def score(args, tile, queries, source, block, CFG: tl.constexpr):
+    scores, is_query = steps.score(args, queries, source, block, CFG), ~tile.is_visual_row[:, None]
+    if CFG.mask_is_bias:
+        scores += tl.where(is_query, block.bias * LOG2_E, 0.0)
+    return tl.where(block.visible & (is_query | block.is_visual), scores, NO_SCORE)
 
 
 @triton.jit
-def count_keys(scores, roles, counts):
-    """n in the low half of each counter and n_v in the high half, summed after the loop."""
-    return counts + tl.where(scores > NO_SCORE, tl.where(roles == steps.VISUAL, 0x10001, 1), 0)
-
-
-@triton.jit
-def scan(
-    args, rows, row, sequence, key, value, place, split, start, end,
-    CFG: tl.constexpr, SHARED: tl.constexpr,
-):  # fmt: skip
-    ROWS: tl.constexpr = row.shape[0]
-    EDGE: tl.constexpr = SHARED or CFG.causal != 0
-    is_real = rows[3]
-    queries = steps.load_queries(args, rows, CFG)
-    columns = tl.arange(0, CFG.block_value_dim)
-    block = tl.arange(0, CFG.block_keys)
-    peak, total = steps.per_row(NO_SCORE, ROWS), steps.per_row(0.0, ROWS)
-    counts = steps.zeros(ROWS, CFG.block_keys).to(tl.int32)
+def scan(args, tile, source, slot, prompt, tail, BLOCK: tl.constexpr, CFG: tl.constexpr):
+    """A span of the prompt, and then some blocks of the tail. A shared prefix has no tail."""
+    SHARED: tl.constexpr = tail is None
+    ROWS: tl.constexpr = tile.index.shape[0]
+    EDGE: tl.constexpr = CFG.causal != 0 or (SHARED and args.key_lengths is not None)
+    HAS_GAPS: tl.constexpr = CFG.has_hidden or args.mask is not None or args.block_table is not None
+    rows = tile.rows
+    queries = places.load_queries(args, rows, rows.is_real & ~tile.is_visual_row, CFG)
+    # Summing a total for each lane after the loop saves barriers, where registers allow.
+    softmax = steps.start_softmax(ROWS, BLOCK if ROWS < 64 else 1)
     sums = steps.zeros(ROWS, CFG.block_value_dim)
-    visual_sums = steps.zeros(ROWS, CFG.block_value_dim)
+    BY_ROW: tl.constexpr = (
+        EDGE or CFG.mask_per_row or (SHARED and (CFG.roles_per_row or args.mask is not None))
+    )
+    counts = steps.zeros(ROWS if BY_ROW else 1, BLOCK)
 
-    prompt_end = tl.minimum(end, args.tail_start)
-    for first in range(start, prompt_end, CFG.block_keys):
-        keys = first + block
-        seen = steps.look(args, rows, sequence, keys, prompt_end, CFG, EDGE, SHARED)
-        scores = steps.score(args, queries, key, place, first, seen, CFG, True)
-        weights, rescale, peak, total = steps.softmax_step(scores, peak, total)
-        counts = count_keys(scores, seen[0], counts)
-        values = steps.load_keys_or_values(
-            args, value, place, first, seen[3], columns, CFG.value_dim
+    end = prompt.first + prompt.length
+    # With roles by row, Triton does not see that a load waits on them, and would pipeline deeper.
+    STAGES: tl.constexpr = 3 if SHARED and CFG.roles_per_row and CFG.has_hidden else None
+    for first in tl.range(prompt.first, end, BLOCK, num_stages=STAGES):
+        block = places.look(args, rows, source, first, end, BLOCK, CFG, EDGE, SHARED)
+        scores = score(args, tile, queries, source, block, CFG)
+        softmax, weights, rescale = steps.softmax_step(softmax, scores)
+        sums = steps.add_values(
+            weights, places.load_values(args, source, block, CFG), sums * rescale
         )
-        sums = steps.add_values(weights, values, sums * rescale)
-        visual_sums = steps.add_visual_values(seen[0], scores > NO_SCORE, values, visual_sums)
+        if HAS_GAPS:
+            counts += block.visible.to(tl.float32)
+    n = tl.maximum(tl.minimum(rows.reach[:, None], end) - prompt.first, 0).to(tl.float32)
+    if HAS_GAPS:
+        n = steps.zeros(ROWS, 1)
 
-    splits, tail_scores = workspace_rows(args, rows[0], place[1], row, CFG)
-    slot = splits + split * (2 * CFG.block_value_dim + STATISTICS)
-    tl.store(slot[:, None] + CFG.block_value_dim + columns[None, :], visual_sums, is_real[:, None])
+    if not SHARED:
+        prompt_peak = softmax.peak
+        for index in range(tail.first_block, tail.end_block):
+            first = tail.start + index * BLOCK
+            block = places.look(args, rows, source, first, tail.end, BLOCK, CFG, EDGE, False)
+            scores = score(args, tile, queries, source, block, CFG)
+            softmax, _, _ = steps.softmax_step(softmax, scores)
+            counts += block.visible.to(tl.float32)
+            kept = workspace.tail_scores(args, tile, index, BLOCK, CFG)
+            tl.store(kept, scores, rows.is_real[:, None])
+        sums *= tl.exp2(prompt_peak - softmax.peak)
 
-    if not SHARED:  # a prefix holds no OUTPUT key
-        prompt_peak = peak
-        for first in range(tl.maximum(start, args.tail_start), end, CFG.block_keys):
-            keys = first + block
-            seen = steps.look(args, rows, sequence, keys, end, CFG, EDGE, False)
-            scores = steps.score(args, queries, key, place, first, seen, CFG, True)
-            _, _, peak, total = steps.softmax_step(scores, peak, total)
-            counts = count_keys(scores, seen[0], counts)
-            offsets = tl.multiple_of(first - args.tail_start, 16) + block
-            tl.store(tail_scores[:, None] + offsets[None, :], scores, is_real[:, None])
-        sums *= tl.exp2(prompt_peak - steps.finite(peak))[:, None]
-
-    tl.store(slot[:, None] + columns[None, :], sums, is_real[:, None])
-    statistics = slot + 2 * CFG.block_value_dim
-    tl.store(statistics, peak, is_real)
-    tl.store(statistics + 1, total, is_real)
-    tl.store(statistics + 2, tl.sum(counts & 0xFFFF, 1).to(tl.float32), is_real)
-    tl.store(statistics + 3, tl.sum(counts >> 16, 1).to(tl.float32), is_real)
+    total, n = steps.row_sum(softmax.total), n + steps.row_sum(counts)
+    workspace.store_sums(args, tile, slot, sums, CFG)
+    workspace.store_statistics(args, tile, slot, softmax.peak, total, n, 0.0, CFG)
 
 
 @triton.jit
-def merge_statistics(splits, count, is_real, CFG: tl.constexpr):
-    """The log-sum-exp merge: (peak, total, n, n_v). Lanes take splits in turn, then combine."""
-    zeros = steps.zeros(CFG.rows, CFG.block_splits)
-    peaks, totals, n, n_visual = zeros + NO_SCORE, zeros, zeros, zeros
-    for first in range(0, count, CFG.block_splits):
-        split = first + tl.arange(0, CFG.block_splits)[None, :]
-        exists = is_real[:, None] & (split < count)
-        statistics = splits[:, None] + split * (2 * CFG.block_value_dim + STATISTICS)
-        statistics += 2 * CFG.block_value_dim
-        split_peaks = tl.load(statistics, exists, other=NO_SCORE)
-        base = steps.finite(tl.maximum(peaks, split_peaks))
-        totals *= tl.exp2(peaks - base)
-        totals += tl.load(statistics + 1, exists, other=0.0) * tl.exp2(split_peaks - base)
-        peaks = tl.maximum(peaks, split_peaks)
-        n += tl.load(statistics + 2, exists, other=0.0)
-        n_visual += tl.load(statistics + 3, exists, other=0.0)
-    peak = tl.max(peaks, 1)
-    total = tl.sum(totals * tl.exp2(peaks - steps.finite(peak)[:, None]), 1)
-    return peak, total, tl.sum(n, 1), tl.sum(n_visual, 1)
+def merge_statistics(args, tile, slots, CFG: tl.constexpr):
+    """Of the first `slots` slots. Lanes take them in turn, and are joined after the loop."""
+    ROWS: tl.constexpr = tile.index.shape[0]
+    LANES: tl.constexpr = MERGED_STATISTICS // ROWS
+    zeros = steps.zeros(ROWS, LANES)
+    lanes, n, n_visual, delta = Softmax(zeros + NO_PEAK, zeros), zeros, zeros, zeros
+    for first in range(0, slots, LANES):
+        slot = first + tl.arange(0, LANES)[None, :]
+        exists = tile.rows.is_real[:, None] & (slot < slots)
+        own = workspace.statistics(args, tile.index[:, None], slot, CFG)
+        visual = workspace.statistics(args, tile.visual_index[:, None], slot, CFG)
+        peaks = tl.load(own + PEAK, exists, other=NO_SCORE)
+        lanes = steps.fold(lanes, peaks, tl.load(own + TOTAL, exists, other=0.0))
+        n += tl.load(own + N, exists, other=0.0)
+        delta += tl.load(own + DELTA, exists, other=0.0)  # always at the final peak
+        n_visual += tl.load(visual + TOTAL, exists, other=0.0)
+    softmax = steps.close_softmax(args, tile.rows, steps.join_lanes(lanes))
+    # A visual row's weights stay 1 whatever the head's sink logit is.
+    softmax = Softmax(tl.where(tile.is_visual_row[:, None], 0.0, softmax.peak), softmax.total)
+    return Statistics(softmax, steps.row_sum(n), steps.row_sum(n_visual), steps.row_sum(delta))
 
 
 @triton.jit
-def merge_sums(splits, count, is_real, peak, visual_share, columns, CFG: tl.constexpr):
-    """What the prompt adds to the result. Several splits go at once, so that loads overlap."""
-    sums = steps.zeros(CFG.rows, CFG.value_slice)
-    for first in range(0, count, CFG.block_splits):
-        split = first + tl.arange(0, CFG.block_splits)[None, :, None]
-        exists = is_real[:, None, None] & (split < count)
-        slots = splits[:, None, None] + split * (2 * CFG.block_value_dim + STATISTICS)
-        peaks = tl.load(slots + 2 * CFG.block_value_dim, exists, other=NO_SCORE)
-        slots += columns[None, None, :]
-        parts = tl.load(slots, exists, other=0.0) * tl.exp2(peaks - peak[:, None, None])
-        parts += (
-            tl.load(slots + CFG.block_value_dim, exists, other=0.0) * visual_share[:, None, None]
-        )
-        sums += tl.sum(parts, 1)
-    return sums
+def reallocate_tail(args, program, splits, CFG: tl.constexpr):
+    BLOCK: tl.constexpr = CFG.block_keys
+    tile, source, split = own_tile(args, program, splits, CFG)
+    end = tl.maximum(places.key_count(args, source.sequence), source.offset)
+    tail_start = places.find_tail(args, source.sequence, end)
+    blocks = tl.cdiv(end - tail_start, BLOCK)
+    scored = tl.cdiv(end - tail_start, SMALLEST_BLOCK) * SMALLEST_BLOCK  # whole blocks are kept
+    scanned = args.prefix_splits + args.own_splits
+    whole = merge_statistics(args, tile, scanned, CFG)
+    rule = steps.make_rule(args, source.sequence, whole.softmax, whole.n, whole.n_visual, CFG)
+
+    delta, sums = steps.zeros(CFG.rows, BLOCK), steps.zeros(CFG.rows, CFG.block_value_dim)
+    last = share_of(blocks, split + 1, splits)
+    for index in range(share_of(blocks, split, splits), last):
+        first = tail_start + index * BLOCK
+        block = places.look(args, tile.rows, source, first, end, BLOCK, CFG, False, False)
+        kept = workspace.tail_scores(args, tile, index, BLOCK, CFG)
+        was_kept = tile.rows.is_real[:, None] & (index * BLOCK + tl.arange(0, BLOCK) < scored)
+        scores = tl.load(kept, was_kept, other=NO_SCORE)
+        weights, recycled = steps.reallocate(scores, block, rule)
+        sums = steps.add_values(weights, places.load_values(args, source, block, CFG), sums)
+        delta += recycled
+
+    slot = scanned + split
+    workspace.store_sums(args, tile, slot, sums, CFG)
+    workspace.store_statistics(args, tile, slot, rule.peak, 0.0, 0.0, steps.row_sum(delta), CFG)
 
 
 @triton.jit
-def finish(args, program, CFG: tl.constexpr):
-    SLICES: tl.constexpr = (CFG.value_dim + CFG.value_slice - 1) // CFG.value_slice
-    columns = program % SLICES * CFG.value_slice + tl.arange(0, CFG.value_slice)
-    sequence, kv_head, row = own_tile(args, program // SLICES, CFG)
-    rows = steps.describe_rows(args, sequence, kv_head, row, CFG)
-    is_real, end = rows[3], tl.max(rows[4])
-    splits, tail_scores = workspace_rows(args, sequence, kv_head, row, CFG)
-    count = args.prefix_splits + args.own_splits
-    peak, total, n, n_visual = merge_statistics(splits, count, is_real, CFG)
-    peak, total, limit, share = steps.close_softmax(args, rows, peak, total, n, n_visual, CFG)
+def merge_tile(args, head, CFG: tl.constexpr):
+    tl.debug_barrier()  # other warps wrote what this one reads next
+    for first in range(0, args.queries * args.group, CFG.merged_rows):
+        merge(args, head, first, CFG)
 
-    delta = steps.per_row(0.0, CFG.rows)
-    sums = steps.zeros(CFG.rows, CFG.value_slice)
-    visual_sums = steps.zeros(CFG.rows, CFG.value_slice)  # a later turn may bring another image
-    place = (sequence, kv_head, args.prefix_length)
-    scored = tl.cdiv(end - args.tail_start, 16) * 16  # the scan writes whole blocks
-    for first in range(0, end - args.tail_start, CFG.block_keys):
-        offsets = first + tl.arange(0, CFG.block_keys)
-        keys = args.tail_start + offsets
-        was_scored = is_real[:, None] & (offsets[None, :] < scored)
-        scores = tl.load(tail_scores[:, None] + offsets[None, :], was_scored, other=NO_SCORE)
-        roles, _, _, in_use = steps.look(args, rows, sequence, keys, end, CFG, False, False)
-        weights, delta = steps.reallocate_step(scores, roles, peak, limit, share, delta)
-        values = steps.load_keys_or_values(
-            args, args.value, place, args.tail_start + first, in_use, columns, CFG.value_dim
-        )
-        sums = steps.add_values(weights, values, sums)
-        visual_sums = steps.add_visual_values(roles, scores > NO_SCORE, values, visual_sums)
 
-    visual_share = delta / tl.maximum(n_visual, 1.0)  # (6)
-    sums += visual_share[:, None] * visual_sums
-    sums += merge_sums(splits, count, is_real, peak, visual_share, columns, CFG)
-    steps.store_result(args, rows, columns, sums / total[:, None], CFG)
+@triton.jit
+def merge(args, head, first, CFG: tl.constexpr):
+    """Write the results from `first` on of one sequence and KV head."""
+    row = workspace.query_row(args, first + tl.arange(0, CFG.merged_rows), CFG)
+    tile = workspace.describe_tile(args, head // args.kv_heads, head % args.kv_heads, row, CFG)
+    slots = workspace.slot_count(args)
+    whole = merge_statistics(args, tile, slots, CFG)
+    share = steps.visual_share(whole.delta, whole.n_visual)
+
+    # Tensors are [slots, rows, columns]: several slots go at once, so that their loads overlap.
+    # Warps take a row each; with one row they take slots, and add them up after the loop.
+    index, visual_index = tile.index[None, :, None], tile.visual_index[None, :, None]
+    columns = tl.arange(0, CFG.block_value_dim)[None, None, :]
+    LANES: tl.constexpr = CFG.merged_splits if CFG.merged_rows == 1 else 1
+    sums = tl.zeros([LANES, index.shape[1], columns.shape[2]], tl.float32)
+    for start in range(0, slots, CFG.merged_splits):
+        slot = start + tl.arange(0, CFG.merged_splits)[:, None, None]
+        exists = tile.rows.is_real[None, :, None] & (slot < slots)
+        peaks = tl.load(workspace.statistics(args, index, slot, CFG) + PEAK, exists, other=NO_SCORE)
+        own = tl.load(workspace.sums(args, index, slot, CFG) + columns, exists, other=0.0)
+        visual = tl.load(workspace.sums(args, visual_index, slot, CFG) + columns, exists, other=0.0)
+        parts = own * tl.exp2(peaks - whole.softmax.peak) + share * visual  # (6)
+        sums += parts if CFG.merged_rows == 1 else tl.sum(parts, 0, keep_dims=True)
+    places.store_result(args, tile.rows, tl.sum(sums, 0) / whole.softmax.total, CFG)

@@ -1,9 +1,10 @@
-"""From a call to a plan, and from a plan to one or two launches for each layer."""
+"""From a call to a plan, and from a plan to the launches of each layer."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -13,144 +14,130 @@ from torch import Tensor
 from ..building import building
 from ..call import Call, Layer, Result, join
 from . import build, settings
-from .arguments import STATISTICS, TAIL_UNIT, TOKEN_STRIDE_BITS, Arguments, Config, Problem, View
-from .decode import decode_kernel
+from .arguments import TOKEN_STRIDE_BITS, Arguments, Config, Problem, View
+from .driver import Launcher
+from .schedule import Job, Schedule, ceil_div, row_count, schedule
+from .settings import Hardware
 
-INTERPRETED = not isinstance(decode_kernel, triton.JITFunction)
+INTERPRETED = not isinstance(build.KERNELS["scan"], triton.JITFunction)
+INTERPRETER_KNOWS_BFLOAT16 = False  # the tests teach it
+_UNSCHEDULED = Schedule._make([0] * len(Schedule._fields))
 
 
-class Hardware(NamedTuple):
-    processors: int
-    shared_memory: int
+class Launch(NamedTuple):
+    kernel: str
+    programs: int
 
 
-class Kernels(NamedTuple):
+@dataclass(eq=False)
+class Kernels:
     """The kernels for one kind of call on one device."""
 
-    configs: settings.Configs
-    aligned: bool
-    compiled: dict[int, Any]  # by the id of the config, which is quicker than its hash
+    problem: Problem
+    hardware: Hardware
+    choices: dict[str, list[Config]]
+    built: dict[str, build.Built] = field(default_factory=dict)
+    launcher: Launcher | None = None  # once they are loaded
 
+    def __post_init__(self) -> None:
+        self._choose({name: configs[0] for name, configs in self.choices.items()})
 
-class Work(NamedTuple):
-    out: Tensor
-    args: Arguments
-    kernels: Kernels
-    launches: tuple[tuple[Config, int], ...]  # each with its number of programs
+    def _choose(self, configs: dict[str, Config]) -> None:
+        self.configs = configs
+        if "scan" in configs:
+            self.machine = settings.machine(self.problem, configs, self.hardware)
 
-
-A100 = Hardware(processors=108, shared_memory=163 * 1024)
-H100 = Hardware(processors=132, shared_memory=227 * 1024)
+    def compile(self, args: Arguments) -> None:
+        """All at once, so that none is compiled in the middle of a sequence."""
+        built = {
+            name: build.fit(args, choices, self.problem.aligned, self.hardware)
+            for name, choices in self.choices.items()
+        }
+        self._choose({name: one.config for name, one in built.items()})
+        self.built = built
 
 
 def plan(call: Call) -> Plan:
     if INTERPRETED:
-        if call.query.dtype == torch.bfloat16:
+        if call.query.dtype == torch.bfloat16 and not INTERPRETER_KNOWS_BFLOAT16:
             raise ValueError(
                 "Triton's interpreter multiplies bfloat16 wrongly; use float16, float32 or a GPU"
             )
-        return Plan(call, -1, A100)
+        return Plan(call, -1, settings.A100)
     if not call.query.is_cuda:
         raise ValueError(
             f"backend='triton' needs GPU tensors, not {call.query.device}; to run it on the CPU, "
             "set TRITON_INTERPRET=1 before Python starts"
         )
-    device = call.query.get_device()
-    made = Plan(call, device, _hardware(device))
-    if not made.kernels.compiled:
-        with torch.cuda.device(device):
-            compile_all(made.work(call.layer))
-    return made
+    return plan_on(call.query.get_device(), call)
 
 
-def prepare(call: Call, device: int, hardware: Hardware) -> Work:
-    """What a call would launch. Nothing here touches a driver."""
-    return Plan(call, device, hardware).work(call.layer)
+def plan_on(device: int, call: Call) -> Plan:
+    return compiled_plan(call, device, _hardware(device)).loaded(call.layer)
 
 
-def compile_all(work: Work) -> None:
-    """All at once, so that none is compiled in the middle of a sequence."""
-    configs, aligned, compiled = work.kernels
+def compiled_plan(call: Call, device: int, hardware: Hardware) -> Plan:
+    """A plan for the tiles that the compiled kernels turn out to have. This needs no GPU."""
+    made = Plan(call, device, hardware)
+    if made.is_compiled:
+        return made
     with building():
-        built = {id(c): build.compile_kernel(work.args, c, aligned) for c in filter(None, configs)}
-        for kernel in built.values():
-            _ = kernel.run  # loads the kernel, which sets `function`
-    compiled.update(built)
-
-
-def run(work: Work, stream: int) -> Tensor:
-    out, args, kernels, launches = work
-    for config, programs in launches:
-        kernel = kernels.compiled[id(config)]
-        kernel.run(
-            programs, 1, 1, stream, kernel.function, kernel.packed_metadata,
-            None, None, None, args, config,
-        )  # fmt: skip
-    return out
-
-
-def _interpret(work: Work) -> Tensor:
-    import numpy  # the interpreter needs it; a GPU does not
-
-    with numpy.errstate(all="ignore"):  # the kernels mean to compute with infinities
-        for config, programs in work.launches:
-            build.kernel_for(config)[(programs,)](work.args, config)
-    return work.out
+        made.kernels.compile(made.arguments(call.layer))
+    return Plan(call, device, hardware)
 
 
 @functools.cache
 def _hardware(device: int) -> Hardware:
     with building():  # the first use of the driver needs a C compiler
-        facts = triton.runtime.driver.active.utils.get_device_properties(device)
-    return Hardware(facts["multiprocessor_count"], facts["max_shared_mem"])
+        driver = triton.runtime.driver.active
+        facts = driver.utils.get_device_properties(device)
+        major, minor = driver.get_device_capability(device)
+    return Hardware(10 * major + minor, facts["multiprocessor_count"], facts["max_shared_mem"])
 
 
 @functools.cache
 def kernels_for(
-    problem: Problem, types: tuple[type, ...], device: int, shared_memory: int
+    problem: Problem, types: tuple[type, ...], device: int, hardware: Hardware
 ) -> Kernels:
     """`types` are those of alpha, threshold and each optional argument: they set the signature."""
     per_sequence = (issubclass(types[0], Tensor), issubclass(types[1], Tensor))
-    return Kernels(settings.configs(problem, per_sequence, shared_memory), problem.aligned, {})
+    return Kernels(problem, hardware, settings.choices(problem, per_sequence, hardware))
 
 
 class Plan:
-    """The kernels, the splits of the keys, the arguments and the workspace of a call."""
+    """The kernels, launches, arguments and workspace of a call. Making one touches no driver."""
 
     def __init__(self, call: Call, device: int, hardware: Hardware) -> None:
         self.call, self.device = call.without_layer(), device
         _, heads, _, dim = call.query.shape
         pages, kv_heads, page_size, value_dim = call.value.shape
         batch, queries, keys = call.sequences, call.most_queries, call.most_keys
-        group = heads // kv_heads
-        own_rows = queries * group
-        is_decode = queries == 1 or own_rows <= settings.DECODE_ROWS
+        group, layout, mask, table = heads // kv_heads, call.layout, call.mask, call.block_table
+        snapshot = layout.snapshot()
+        bounds = snapshot.bounds
+        tail_start = bounds.first_output if call.reallocates(keys) else keys  # no tail: one pass
+        is_decode = settings.suits_decode(
+            batch * kv_heads, group, queries, keys, keys - tail_start, hardware.processors
+        )
         self.unshares = call.prefix_key is not None and (
-            not is_decode or call.reallocates(call.prefix_length)
+            not is_decode or tail_start < call.prefix_length or not call.prefix_length
         )
         call = call.unshared() if self.unshares else call
-        layout, mask, table = call.layout, call.mask, call.block_table
-        first_output, visual_start, visual_end, has_hidden = layout.bounds
         prefix_length = call.prefix_length
-        own_keys = keys - prefix_length
         copies = 0 if call.prefix_key is None else batch // len(call.prefix_key)
-        tail_start = keys  # no tail: one pass, as in plain attention
-        if call.reallocates(keys):
-            tail_start = first_output - (first_output - prefix_length) % TAIL_UNIT
+        mask_per_head = mask is not None and mask.shape[1] > 1
+        rows = row_count(queries, group, mask_per_head)
 
         is_packed = call.query_starts is not None
         self.result = Result.of(call.query, call.value, is_packed)
         tensors = [tensor for tensor in call.layer if tensor is not None]
-        self.strides = [self.result.strides, *(tensor.stride() for tensor in tensors)]
+        query, key, value, *prefix = (View(None, *tensor.stride()) for tensor in tensors)
+        out = View(None, *self.result.strides)
         if is_packed:  # queries and results all lie in one row
-            self.strides[:2] = [(0, *strides[1:]) for strides in self.strides[:2]]
-        strays = _misalignment(tensors)
-        for batch_stride, head_stride, token_stride, dim_stride in self.strides:
-            strays |= (batch_stride | head_stride | token_stride) & 7
-            strays |= dim_stride ^ 1 | token_stride >> TOKEN_STRIDE_BITS
-        mask_view = None
-        if mask is not None:
-            mask_view = (mask, *mask.expand(batch, heads, queries, keys).stride())
+            query, out = query._replace(batch_stride=0), out._replace(batch_stride=0)
+        aligned = not _misalignment(tensors) and all(
+            map(_is_tidy, (query, key, value, out, *prefix))
+        )
         softcap, boost = call.softcap or None, call.visual_boost or None
         page_bits = page_factor = None
         if table is not None:
@@ -159,49 +146,52 @@ class Plan:
 
         problem = Problem(
             call.query.dtype, dim, value_dim,
-            settings.tile_rows(own_rows) if is_decode else 0,
-            settings.tile_rows(copies * own_rows) if copies else 0,
-            call.causal, has_hidden, layout.batch * copies > batch,
+            settings.tile_rows(rows) if is_decode else 0,
+            settings.tile_rows(copies * rows) if copies else 0,
+            settings.merged_rows(queries * group) if is_decode else 0,
+            call.causal, bounds.has_hidden, layout.batch * copies > batch,
             None if mask is None else mask.dtype, call.mask_floor,
-            mask is not None and mask.shape[1] * mask.shape[2] > 1,
-            table is not None, not strays,
+            mask_per_head or (mask is not None and mask.shape[2] > 1), mask_per_head and is_decode,
+            table is not None, aligned,
         )  # fmt: skip
         optional = (
             call.alpha, call.threshold, call.key_lengths, call.query_starts, call.key_starts,
-            softcap, boost, call.sink_logits, page_factor,
+            softcap, boost, call.sink_logits, page_factor, snapshot.first_outputs,
         )  # fmt: skip
         types: Any = tuple(map(type, optional))
-        self.kernels = kernels_for(problem, types, device, hardware.shared_memory)
-        single, scan, finish = self.kernels.configs
+        self.kernels, self.aligned = kernels_for(problem, types, device, hardware), aligned
+        self.is_compiled = bool(self.kernels.built)  # read first: another thread may be compiling
 
-        prefix_chunk = None
-        own_splits, own_chunk, prefix_splits = 1, own_keys, 0
-        tiles = batch * kv_heads * -(-own_rows // (scan or single).rows)  # type: ignore[union-attr]
-        self.launches: tuple[tuple[Config, int], ...] = ((single, tiles),)  # type: ignore[assignment]
-        self.workspace_size = 0
+        split = _UNSCHEDULED
+        if is_decode:
+            job = Job(
+                batch * kv_heads, queries * group, rows, copies or 1,
+                prefix_length, keys - prefix_length, keys - tail_start,
+            )  # fmt: skip
+            split = schedule(job, self.kernels.machine)
+            launches = [
+                Launch("whole", split.whole_programs),
+                Launch("scan", split.scan_programs),
+                Launch("tail", split.tail_programs),
+                Launch("merge", split.merge_programs),
+            ]
+        else:
+            tiles = ceil_div(queries * group, self.kernels.configs["tiled"].rows)
+            launches = [Launch("tiled", batch * kv_heads * tiles)]
+        self.launches = [launch for launch in launches if launch.programs]
+        self.workspace_floats = split.workspace_floats
         self.workspaces: dict[int, Tensor] = {}
-        if scan and finish:
-            if not single or settings.needs_splits(keys, tiles, hardware.processors):
-                own_splits, own_chunk = settings.split_keys(own_keys, tiles, hardware.processors)
-                programs = tiles * own_splits
-                if copies:
-                    shared = batch // copies * kv_heads * -(-copies * own_rows // scan.shared_rows)
-                    prefix_splits, prefix_chunk = settings.split_keys(
-                        prefix_length, shared, hardware.processors
-                    )
-                    programs += shared * prefix_splits
-                slices = -(-value_dim // finish.value_slice)
-                self.launches = ((scan, programs), (finish, tiles * slices))
-            per_row = (prefix_splits + own_splits) * (2 * scan.block_value_dim + STATISTICS)
-            per_row += -(-(keys - tail_start) // TAIL_UNIT) * TAIL_UNIT
-            self.workspace_size = batch * kv_heads * own_rows * per_row
 
-        roles = layout.snapshot().roles
-        self.settings = (
-            roles, roles.stride(0), layout.length, batch // layout.batch,
-            tail_start, visual_start, visual_end, batch, kv_heads, group, queries, keys,
-            call.scale, call.alpha, call.threshold, own_splits, own_chunk,
-            prefix_length, prefix_splits, prefix_chunk, copies or None, mask_view, call.key_lengths,
+        mask_view = None
+        if mask is not None:
+            mask_view = View(mask, *mask.expand(batch, heads, queries, keys).stride())
+        self.args = Arguments(
+            query, key, value, out, *(prefix or (None, None)), None,  # type: ignore[arg-type]
+            snapshot.roles, snapshot.roles.stride(0), layout.length, batch // layout.batch,
+            tail_start, snapshot.first_outputs, bounds.visual_start, bounds.visual_end,
+            batch, kv_heads, group, queries, keys, call.scale, call.alpha, call.threshold,
+            prefix_length, rows, split.prefix_splits, split.own_splits, split.tail_splits,
+            split.tail_size, split.tail_merges, copies or None, mask_view, call.key_lengths,
             table, *((None, None) if table is None else (table.stride(0), pages)),
             page_bits, page_factor,
             call.query_starts, call.query.shape[2] if is_packed else None,
@@ -209,38 +199,80 @@ class Plan:
             softcap, boost, call.sink_logits,
         )  # fmt: skip
 
-    def work(self, layer: Layer, stream: int | None = None) -> Work:
-        """With a stream, layers share a workspace: on one stream they run one after another."""
-        query, key, value, prefix_key, prefix_value = layer
-        prefix: tuple[View | None, ...] = (None, None)
-        if prefix_key is not None and prefix_value is not None:
-            if self.unshares:
-                key, value = join(prefix_key, key), join(prefix_value, value)
-            else:
-                prefix = (prefix_key, *self.strides[4]), (prefix_value, *self.strides[5])
-        workspace = None if stream is None else self.workspaces.get(stream)
-        if workspace is None and self.workspace_size:
-            workspace = query.new_empty(self.workspace_size, dtype=torch.float32)
-            if stream is not None:
-                self.workspaces[stream] = workspace
-        out, strides = self.result.allocate(query), self.strides
-        views = (query, *strides[1]), (key, *strides[2]), (value, *strides[3]), (out, *strides[0])
-        args = Arguments._make((*views, *prefix, workspace, *self.settings))
-        return Work(out, args, self.kernels, self.launches)
+    def arguments(self, layer: Layer) -> Arguments:
+        """The arguments with a layer's tensors, a fresh result and a fresh workspace."""
+        query, key, value, prefix_key, prefix_value = self._stored(layer)
+        data = (query, key, value, self.result.allocate(query), prefix_key, prefix_value)
+        views = {
+            name: getattr(self.args, name)._replace(data=tensor)
+            for name, tensor in zip(build.DATA_VIEWS, data, strict=True)
+            if tensor is not None
+        }
+        return self.args._replace(**views, workspace=self._new_workspace(query))
+
+    def loaded(self, layer: Layer) -> Plan:
+        """This plan, ready to run on its GPU."""
+        kernels = self.kernels
+        if kernels.launcher is None:
+            with building(), torch.cuda.device(self.device):
+                compiled = {name: built.kernel for name, built in kernels.built.items()}
+                for kernel in compiled.values():
+                    _ = kernel.run  # loads the kernel, which sets `function`
+                args = self.arguments(layer)
+                kernels.launcher = Launcher(compiled, args, self.aligned, self.device)
+        self.launcher, self.packed = kernels.launcher, kernels.launcher.pack(self.args)
+        return self
 
     def __call__(self, layer: Layer) -> Tensor:
-        if self.kernels.aligned and _misalignment(layer[:1] if self.unshares else layer):
+        query, key, value, prefix_key, prefix_value = self._stored(layer)
+        q, k, v, shared_k, shared_v = query.data_ptr(), key.data_ptr(), value.data_ptr(), 0, 0
+        if prefix_key is not None and prefix_value is not None:
+            shared_k, shared_v = prefix_key.data_ptr(), prefix_value.data_ptr()
+        if (q | k | v | shared_k | shared_v) & 15 and self.aligned:
             return plan(self.call.with_layer(layer))(layer)
         if INTERPRETED:
-            return _interpret(self.work(layer, 0))
+            return self._interpret(self.arguments(layer))
         if self.device != torch._C._cuda_getDevice():
             with torch.cuda.device(self.device):
                 return self(layer)
-        stream = triton.runtime.driver.active.get_current_stream(self.device)
-        # A graph outlives this plan, so it must own its workspace.
-        is_capturing = torch.cuda.is_current_stream_capturing()
-        return run(self.work(layer, None if is_capturing else stream), stream)
+        stream = torch._C._cuda_getCurrentRawStream(self.device)
+        # On one stream layers run in turn, and share a workspace. A graph outlives this plan, so
+        # it must own its workspace.
+        if torch._C._cuda_isCurrentStreamCapturing():
+            workspace = self._new_workspace(query)
+        elif (workspace := self.workspaces.get(stream)) is None:  # type: ignore[assignment]
+            workspace = self.workspaces[stream] = self._new_workspace(query)
+        out = self.result.allocate(query)
+        pointers = (q, k, v, out.data_ptr(), shared_k, shared_v, workspace.data_ptr())
+        self.launcher.run(self.launches, pointers, self.packed, stream)
+        return out
+
+    def _stored(self, layer: Layer) -> Layer:
+        """The layer as the kernel reads it."""
+        if not self.unshares:
+            return layer
+        query, key, value, prefix_key, prefix_value = layer
+        assert prefix_key is not None and prefix_value is not None
+        return query, join(prefix_key, key), join(prefix_value, value), None, None
+
+    def _new_workspace(self, like: Tensor) -> Tensor:
+        return like.new_empty(self.workspace_floats, dtype=torch.float32)
+
+    def _interpret(self, args: Arguments) -> Tensor:
+        import numpy  # the interpreter needs it; a GPU does not
+
+        with numpy.errstate(all="ignore"):  # the kernels mean to compute with infinities
+            for kernel, programs in self.launches:
+                build.KERNELS[kernel][(programs,)](args, self.kernels.configs[kernel])
+        out: Tensor = args.out.data
+        return out
 
 
-def _misalignment(tensors: Iterable[Tensor | None]) -> int:
-    return sum(tensor.data_ptr() & 15 for tensor in tensors if tensor is not None)
+def _is_tidy(view: View) -> bool:
+    """Whether rows are contiguous and close together, and keep the alignment of the first."""
+    strays = (view.batch_stride | view.head_stride | view.token_stride) & 7
+    return not (strays or view.token_stride >> TOKEN_STRIDE_BITS) and view.column_stride == 1
+
+
+def _misalignment(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.data_ptr() & 15 for tensor in tensors)
