@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -13,7 +15,7 @@ def run(device: str) -> list[Tensor]:
         return torch.randn(*shape, 80, dtype=torch.float16, device=device)  # a padded head dim
 
     layout = ar.TokenLayout.from_spans((5, 90), 101).hide(torch.arange(101)[None] == 40)
-    method = {"layout": layout, "alpha": 0.5, "backend": "triton"}
+    method: dict[str, Any] = {"layout": layout, "alpha": 0.5, "backend": "triton"}
     results = []
     for queries, keys, prefix in (
         (1, 130, 0),
@@ -33,7 +35,7 @@ def run(device: str) -> list[Tensor]:
     results.append(
         ar.attention_with_kvcache(
             tensor(2, 1, 3), tensor(40, 16, 1), tensor(40, 16, 1),
-            cache_seqlens=[317, 0], block_table=table, **method,
+            cache_seqlens=torch.tensor([317, 0]), block_table=table, **method,
         )
     )  # fmt: skip
     return results

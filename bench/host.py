@@ -39,17 +39,17 @@ def _rows(shapes: list[Shape]) -> Iterator[dict[str, Any]]:
         call = functools.partial(ours(shape.layout("cpu"), backend="triton"), query, key, value)
         call()
         plan: Any = recent._latest.plan
-        steps = {
+        steps: dict[str, Any] = {
             "first": lambda call=call: (recent.forget(), call()),
             "function": call,
             "layer": functools.partial(plan, (query, key, value, None, None)),
         }
         times = {
-            f"{name}_us": round(min(timeit.repeat(step, number=500, repeat=9)) / 500 * 1e6, 1)
+            name: round(min(timeit.repeat(step, number=500, repeat=9)) / 500 * 1e6, 1)
             for name, step in steps.items()
         }
         facts = {"model": shape.model, "batch": shape.batch, "keys": shape.keys}
-        yield {**facts, "launches": len(plan.launches), **times}
+        yield {**facts, "launches": len(plan.launches), "times": times}
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ TILED = [
     {"rows": rows, "block_keys": keys, "short_block": short, "warps": warps}
     for rows, keys, short, warps in [(128, 64, 64, 8), (128, 64, 32, 8), (64, 64, 32, 4)]
 ]
-RULES = [
+RULES: list[dict[str, Any]] = [
     {"SMALLEST_SPLIT": 16384},
     {"SMALLEST_SPLIT": 65536},
     {"SHORT_TAIL": 16384},
@@ -65,7 +65,7 @@ def sweep(session: Session) -> None:
         case = Case(session, shape, torch.bfloat16 if session.is_gpu else torch.float16)
         changes = itertools.chain([{}], DECODE + RULES if shape.queries else TILED)
         for change in itertools.islice(changes, 2 if session.tiny else None):
-            patch = mock.patch.object(settings, "choices", functools.partial(altered, change))
+            patch: Any = mock.patch.object(settings, "choices", functools.partial(altered, change))
             if change in RULES:
                 patch = mock.patch.multiple(schedule, **change)
             launch.kernels_for.cache_clear()

@@ -71,6 +71,10 @@ def _over_plain(row: Row) -> float | None:
     return over(row, fastest(row, "plain"))
 
 
+def _host(name: str) -> Callable[[Row], float | None]:
+    return lambda row: row["times"][name]
+
+
 def _mode(mode: str, figure: Callable[[Row], float | None]) -> Callable[[Row], float | None]:
     return lambda row: figure(row) if row["mode"] == mode else None
 
@@ -143,6 +147,14 @@ TARGETS = [
         lambda r: r.get("times", {}).get("ours", {}).get("host_us"),
         None,
         "<= 15",
+    ),
+    *(
+        Target(f"Against a fake CUDA driver, µs: {label}", "host", _host(name), bound, None)
+        for name, label, bound in (
+            ("layer", "a layer that reuses its step's plan", "<= 8"),
+            ("function", "the same through the public function", "<= 15"),
+            ("first", "a step's first call, which makes the plan", "<= 15"),
+        )
     ),
     Target("Tiled ÷ fastest plain attention", "tiled", _over_plain, "<= 1.3", None),
     Target(

@@ -65,6 +65,6 @@ def _expression(node: ast.expr) -> str:
         case ast.Call(ast.Name(name), arguments, []):
             return f"{name}({', '.join(map(_expression, arguments))})"
         case ast.Call(ast.Name(name), [], fields):
-            values = [f".{field.arg} = {_expression(field.value)}" for field in fields]  # type: ignore[misc]
-            return f"({name}){{{', '.join(values)}}}"
+            named = [f".{field.arg} = {_expression(field.value)}" for field in fields]
+            return f"({name}){{{', '.join(named)}}}"
     raise SyntaxError(f"cannot translate {ast.unparse(node)!r} into C")

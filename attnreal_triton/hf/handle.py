@@ -299,8 +299,8 @@ class Handle:
         run = self._thread.run
         if run is not None and run.scene is not None:
             args, kwargs = run.decoder_inputs(args, kwargs)
-            is_fixed = torch.compiler.is_compiling() and run.fixed_scene is not None
-            scene, trace = run.fixed_scene if is_fixed else run.scene, run.trace
+            fixed = run.fixed_scene if torch.compiler.is_compiling() else None
+            scene, trace = fixed or run.scene, run.trace
         else:
             kwargs = dict(kwargs)
             scene = self._forward_scene(kwargs.pop("layout", None), args, kwargs)

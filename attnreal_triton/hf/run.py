@@ -79,6 +79,7 @@ class Run:
     def prefill(self, stock: Any, input_ids: Tensor, model_kwargs: dict[str, Any]) -> Any:
         outputs = self._prefill(stock, input_ids, model_kwargs)
         if getattr(self.cache, "is_compileable", False) and self.trace is None:
+            assert self.scene is not None
             keys = max(layer.get_max_length() for layer in self.cache.layers)
             self.fixed_scene = self.scene.fixed(max(keys, self.layout.length), len(outputs.logits))
         return outputs

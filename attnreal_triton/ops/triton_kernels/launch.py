@@ -139,8 +139,9 @@ class Plan:
             map(_is_tidy, (query, key, value, out, *prefix))
         )
         softcap, boost = call.softcap or None, call.visual_boost or None
-        page_bits = page_factor = None
+        table_stride = page_bits = page_factor = None
         if table is not None:
+            table_stride = table.stride(0)
             page_bits = (page_size & -page_size).bit_length() - 1
             page_factor = page_size >> page_bits if page_size >> page_bits > 1 else None
 
@@ -182,18 +183,18 @@ class Plan:
         self.workspace_floats = split.workspace_floats
         self.workspaces: dict[int, Tensor] = {}
 
+        prefix_key, prefix_value = prefix or (None, None)
         mask_view = None
         if mask is not None:
             mask_view = View(mask, *mask.expand(batch, heads, queries, keys).stride())
         self.args = Arguments(
-            query, key, value, out, *(prefix or (None, None)), None,  # type: ignore[arg-type]
+            query, key, value, out, prefix_key, prefix_value, None,
             snapshot.roles, snapshot.roles.stride(0), layout.length, batch // layout.batch,
             tail_start, snapshot.first_outputs, bounds.visual_start, bounds.visual_end,
             batch, kv_heads, group, queries, keys, call.scale, call.alpha, call.threshold,
             prefix_length, rows, split.prefix_splits, split.own_splits, split.tail_splits,
             split.tail_size, split.tail_merges, copies or None, mask_view, call.key_lengths,
-            table, *((None, None) if table is None else (table.stride(0), pages)),
-            page_bits, page_factor,
+            table, table_stride, None if table is None else pages, page_bits, page_factor,
             call.query_starts, call.query.shape[2] if is_packed else None,
             call.key_starts, None if call.key_starts is None else page_size,
             softcap, boost, call.sink_logits,
