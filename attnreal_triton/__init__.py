@@ -2,56 +2,84 @@
 
 from typing import TYPE_CHECKING, Any
 
-from .extras import load
-from .hf.method import UnsupportedError
+from . import extras
 from .layout import Role, TokenLayout
+from .methods.agla import AGLA
 from .methods.anchored import Anchored
 from .methods.attnreal import AttnReal
-from .methods.enar import Attend, EnAR, Envision
+from .methods.catalogue import save_settings
+from .methods.contrastive import Contrastive
+from .methods.degf import DeGF
+from .methods.dola import DoLa
+from .methods.enar import Attend, EnAR, Envision, Prior
 from .methods.loop_guard import LoopGuard
 from .methods.m3id import M3ID
+from .methods.method import Branch, Method, NextToken, Rule, UnsupportedError
+from .methods.opera import OPERA
 from .methods.pai import PAI
+from .methods.request import Request
 from .methods.ritual import RITUAL
+from .methods.settings import Settings, setting
 from .methods.vcd import VCD
 from .ops.attention import scaled_dot_product_attention
 from .ops.engines import attention_varlen, attention_with_kvcache
 
 if TYPE_CHECKING:
     from .hf.anatomy import layout_for as layout_for
+    from .hf.application import apply as apply
+    from .hf.application import sweep as sweep
     from .hf.cache import PromptCache as PromptCache
-    from .methods.application import apply as apply
-    from .methods.application import sweep as sweep
 
 __all__ = [
+    "AGLA",
     "M3ID",
+    "OPERA",
     "PAI",
     "RITUAL",
     "VCD",
     "Anchored",
     "Attend",
     "AttnReal",
+    "Branch",
+    "Contrastive",
+    "DeGF",
+    "DoLa",
     "EnAR",
     "Envision",
     "LoopGuard",
+    "Method",
+    "NextToken",
+    "Prior",
+    "Request",
     "Role",
+    "Rule",
+    "Settings",
     "TokenLayout",
     "UnsupportedError",
     "attention_varlen",
     "attention_with_kvcache",
+    "save_settings",
     "scaled_dot_product_attention",
+    "setting",
 ]
 __version__ = "0.1.0"
 
-# These need transformers, which is imported only when one of them is first used.
-_ON_DEMAND = {
-    "apply": "methods.application",
-    "sweep": "methods.application",
-    "layout_for": "hf.anatomy",
-    "PromptCache": "hf.cache",
-}
-
 
 def __getattr__(name: str) -> Any:
-    if name not in _ON_DEMAND:
+    """These need transformers, which is imported only when one of them is first used."""
+    if name not in ("apply", "sweep", "layout_for", "PromptCache"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(load(f"{__name__}.{_ON_DEMAND[name]}", "models"), name)
+    with extras.needed("models"):
+        from .hf import anatomy, application, cache
+
+    return getattr({"layout_for": anatomy, "PromptCache": cache}.get(name, application), name)
+
+
+def _request(model: Any, inputs: Any, images: Any, processor: Any) -> Request:
+    with extras.needed("models"):
+        from .hf import anatomy, request
+
+    return request.Request(anatomy.unwrap(model), processor, dict(inputs), images)
+
+
+Request.open = staticmethod(_request)

@@ -1,12 +1,14 @@
 """Importing what an optional extra provides."""
 
-import importlib
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
-def load(module: str, extra: str) -> Any:
+@contextmanager
+def needed(extra: str) -> Iterator[None]:
+    """Around imports: if one fails, say which extra has it."""
     try:
-        return importlib.import_module(module)
+        yield
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             f"{error.name} is not installed; it comes with the '{extra}' extra: "

@@ -9,18 +9,20 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from .extras import load
+from . import extras
 
 PathLike = str | os.PathLike[str]
 
 
 def open_picture(path: PathLike) -> Any:
     """An upright 8-bit RGB picture, with anything transparent shown on white."""
-    pil, operations = load("PIL.Image", "models"), load("PIL.ImageOps", "models")
+    with extras.needed("models"):
+        from PIL import Image, ImageCms, ImageOps
+
     try:
-        with pil.open(path) as stored:
-            picture = operations.exif_transpose(stored)
-    except (OSError, SyntaxError, ValueError, pil.DecompressionBombError) as error:
+        with Image.open(path) as stored:
+            picture: Any = ImageOps.exif_transpose(stored)
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise OSError(
             f"cannot read the picture {path}: {getattr(error, 'strerror', None) or error}"
         ) from error
@@ -32,12 +34,11 @@ def open_picture(path: PathLike) -> Any:
             full_scale = 255
         return picture.point(lambda value: value * (255 / full_scale) + 0.5).convert("RGB")
     if picture.mode == "CMYK" and (profile := picture.info.get("icc_profile")):
-        colour = load("PIL.ImageCms", "models")
-        screen = colour.createProfile("sRGB")
-        return colour.profileToProfile(picture, io.BytesIO(profile), screen, outputMode="RGB")
+        screen = ImageCms.createProfile("sRGB")
+        return ImageCms.profileToProfile(picture, io.BytesIO(profile), screen, outputMode="RGB")
     if picture.has_transparency_data:
-        white = pil.new("RGBA", picture.size, "white")
-        picture = pil.alpha_composite(white, picture.convert("RGBA"))
+        white = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(white, picture.convert("RGBA"))
     return picture.convert("RGB")
 
 

@@ -30,6 +30,8 @@ SUITES = {
     "generate": ("generation.generate", 10),
     "default": ("generation.default", 4),
     "enar": ("generation.enar", 6),
+    "enar-compiled": ("generation.enar_compiled", 5),
+    "baselines": ("baselines.against_eager", 4),
     "alphas": ("generation.alphas", 4),
     "long-answers": ("generation.long_answers", 5),
     "flops": ("flops.per_token", 0),  # the same on every machine

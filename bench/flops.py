@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 from contextlib import nullcontext
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -60,6 +59,15 @@ def _hollow_llava(tiny: bool) -> Any:
     return models.never_stop(model)
 
 
+class _Processor(NamedTuple):
+    """LLaVA's, without its tokenizer."""
+
+    image_processor: Any
+
+    def __call__(self, images: Any, **_: Any) -> Any:
+        return self.image_processor(images, return_tensors="pt")
+
+
 def per_token(session: Session) -> None:
     model, inputs = _hollow_llava(session.tiny), models.llava_inputs("cpu", torch.float32)
     picture = Image.new("RGB", (336, 336))
@@ -75,11 +83,7 @@ def per_token(session: Session) -> None:
     for name, method in methods.items():
         totals: list[int] = []
         extra = {"images": picture} if method else {}
-        handle = (
-            ar.apply(model, method, processor=SimpleNamespace(image_processor=images))
-            if method
-            else nullcontext()
-        )
+        handle = ar.apply(model, method, processor=_Processor(images)) if method else nullcontext()
         with handle, SkipProducts(), _counter() as counter:
 
             def note(

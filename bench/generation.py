@@ -10,6 +10,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 
 import attnreal_triton as ar
@@ -36,7 +37,7 @@ def _subjects(session: Session, names: list[str]) -> Iterator[Subject]:
             yield real
 
 
-def _generate(subject: Subject, *methods: Any, **options: Any) -> Any:
+def generated(subject: Subject, *methods: Any, **options: Any) -> Any:
     with ar.apply(subject.model, *methods) if methods else nullcontext():
         return subject.model.generate(**{**subject.inputs, **options})
 
@@ -105,10 +106,10 @@ def _compare(
                 "cache_mb": round(readings[0][mark][1] / 1e6, 2),
                 "peak_mb": round(peaks[name] / 1e6, 1),
             }
-        session.add(mode=mode, tokens=mark, repeats=repeats, **_facts(subject), times=times)
+        session.add(mode=mode, tokens=mark, repeats=repeats, **facts(subject), times=times)
 
 
-def _facts(subject: Subject) -> dict[str, Any]:
+def facts(subject: Subject) -> dict[str, Any]:
     prompt = subject.inputs["input_ids"].shape[1]
     return {
         "model": subject.name,
@@ -133,8 +134,8 @@ def long_answers(session: Session) -> None:
 
 def _against_stock(session: Session, subject: Subject, mode: str, marks: list[int]) -> None:
     contenders: dict[str, Generate] = {
-        "stock": functools.partial(_generate, subject, **MODES[mode]),
-        "ours": functools.partial(_generate, subject, METHOD, **MODES[mode]),
+        "stock": functools.partial(generated, subject, **MODES[mode]),
+        "ours": functools.partial(generated, subject, METHOD, **MODES[mode]),
     }
     _compare(session, subject, mode, contenders, marks, 3 if mode == "greedy" else 1)
 
@@ -159,7 +160,7 @@ def default(session: Session) -> None:
         # The guard still judges every step, but may not end a run that is being timed.
         fixed: dict[str, Any] = {"eos_token_id": 2, "min_new_tokens": 64}
         contenders: dict[str, Generate] = {
-            "stock": functools.partial(_generate, subject, **fixed),
+            "stock": functools.partial(generated, subject, **fixed),
             "ours": functools.partial(ours, **fixed),
         }
         _compare(session, subject, "the default", contenders, [64], 3)
@@ -174,24 +175,23 @@ def alphas(session: Session) -> None:
         ar.sweep(subject.model, settings, **subject.inputs, max_new_tokens=tokens)
         between = timing.now()
         for setting in settings:
-            _generate(subject, setting, max_new_tokens=tokens)
+            generated(subject, setting, max_new_tokens=tokens)
         times = {
             "ours": {"seconds": round(between - began, 3)},
             "8 runs": {"seconds": round(timing.now() - between, 3)},
         }
-        session.add(mode="8 alphas", tokens=tokens, **_facts(subject), times=times)
+        session.add(mode="8 alphas", tokens=tokens, **facts(subject), times=times)
 
 
 def enar(session: Session) -> None:
     for subject in _subjects(session, ["LLaVA-1.5-7B"]):
         visual = subject.inputs["input_ids"] == subject.model.config.image_token_id
-        tokens = visual & (visual.cumsum(1) % 10 == 0)
-        doubled = {name: torch.cat([value, value]) for name, value in subject.inputs.items()}
+        tokens, doubled = _tenth_of_image(subject), _doubled(subject)
         contenders: dict[str, Generate] = {
-            "stock": functools.partial(_generate, subject),
-            "stock batch of two": functools.partial(_generate, subject, **doubled),
-            "ours": functools.partial(_generate, subject, ar.EnAR(tokens=tokens)),
-            "embed": functools.partial(_generate, subject, ar.EnAR(tokens=tokens, padding="embed")),
+            "stock": functools.partial(generated, subject),
+            "stock batch of two": functools.partial(generated, subject, **doubled),
+            "ours": functools.partial(generated, subject, ar.EnAR(tokens=tokens)),
+            "embed": functools.partial(generated, subject, ar.EnAR(tokens=tokens, padding="embed")),
             "two passes": functools.partial(
                 _two_passes, subject, tokens, int(visual.nonzero()[-1, 1]) + 1
             ),
@@ -201,6 +201,37 @@ def enar(session: Session) -> None:
             if not torch.equal(*texts):
                 raise AssertionError("the two-pass version gives other tokens")
         _compare(session, subject, "EnAR", contenders, [64], 2)
+
+
+def enar_compiled(session: Session) -> None:
+    """On a static cache, with every contender's decode step under torch.compile."""
+    subject = models.with_random_weights(session, "LLaVA-1.5-7B", session.dtypes[-1])
+    config = transformers.CompileConfig(fullgraph=True, dynamic=False)
+    if not session.is_gpu:
+        config = transformers.CompileConfig(
+            True, False, "eager" if session.tiny else "inductor", None
+        )
+        config._compile_all_devices = True
+    length = 3 if session.tiny else 64
+    static = {"cache_implementation": "static", "compile_config": config, "max_new_tokens": length}
+    tokens, doubled = _tenth_of_image(subject), _doubled(subject)
+    contenders: dict[str, Generate] = {
+        "stock": functools.partial(generated, subject, **static),
+        "stock batch of two": functools.partial(generated, subject, **doubled, **static),
+        "ours": functools.partial(generated, subject, ar.EnAR(tokens=tokens), **static),
+    }
+    timing.whole_runs(contenders, 1)  # compiles
+    times = timing.whole_runs(contenders, 1 if session.tiny else 5)
+    session.add(mode="EnAR, compiled", tokens=length, **facts(subject), times=times)
+
+
+def _tenth_of_image(subject: Subject) -> Tensor:
+    visual: Tensor = subject.inputs["input_ids"] == subject.model.config.image_token_id
+    return visual & (visual.cumsum(1) % 10 == 0)
+
+
+def _doubled(subject: Subject) -> dict[str, Any]:
+    return {name: torch.cat([value, value]) for name, value in subject.inputs.items()}
 
 
 def _two_passes(

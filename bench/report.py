@@ -126,9 +126,10 @@ def _machine(machine: dict[str, Any]) -> str:
             ],
             map(_generation_line, _rows(machine, *GENERATION_SUITES)),
         ),
-        "### Sweeps and EnAR, in seconds",
+        "### Sweeps, EnAR, DoLa and OPERA, in seconds",
         table(
-            ["Mode", "Model", "dtype", "Times"], map(_times_line, _rows(machine, "alphas", "enar"))
+            ["Mode", "Model", "dtype", "Times"],
+            map(_times_line, _rows(machine, "alphas", "enar", "enar-compiled", "baselines")),
         ),
     ]
     if real:

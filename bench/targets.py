@@ -249,6 +249,31 @@ TARGETS = [
         None,
     ),
     Target(
+        "EnAR mask ÷ stock batch of two, both compiled on a static cache",
+        "enar-compiled",
+        lambda r: over(r, "stock batch of two"),
+        "<= 0.85",
+        None,
+    ),
+    Target("The same ÷ stock greedy", "enar-compiled", lambda r: over(r, "stock"), None, "<= 1.2"),
+    *(
+        Target(
+            f"{mode}: speed-up over eager",
+            "baselines",
+            _mode(mode, lambda r: speedup(r, "eager")),
+            ">= 2",
+            ">= 2",
+        )
+        for mode in ("DoLa", "OPERA")
+    ),
+    Target(
+        "DoLa: speed-up over eager that batches its head as we do",
+        "baselines",
+        _mode("DoLa", lambda r: speedup(r, "eager, with one product")),
+        None,
+        None,
+    ),
+    Target(
         "EnAR mask: cache ÷ stock greedy",
         "enar",
         lambda r: over(r, "stock", "cache_mb"),

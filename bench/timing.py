@@ -41,6 +41,20 @@ def race_between_work(
     return {name: _summary([one * 1e6 for one in taken]) for name, taken in samples.items()}
 
 
+def whole_runs(
+    contenders: dict[str, Callable[[], Any]], rounds: int
+) -> dict[str, dict[str, float]]:
+    """The median seconds of each, run in turn. Warm them up first."""
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _, (name, run) in itertools.product(range(rounds), contenders.items()):
+        began = now()
+        run()
+        samples[name].append(now() - began)
+    return {
+        name: {"seconds": round(statistics.median(taken), 4)} for name, taken in samples.items()
+    }
+
+
 def _summary(microseconds: list[float]) -> dict[str, float]:
     low, middle, high = statistics.quantiles(microseconds, method="inclusive")
     return {"us": round(middle, 2), "spread": round((high - low) / middle, 3)}

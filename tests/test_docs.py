@@ -10,7 +10,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.mark.weights
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/own-methods.md"])
 def test_the_examples_run(page, smolvlm, monkeypatch):
     monkeypatch.chdir(ROOT)
     names = {}

@@ -7,9 +7,9 @@ import functools
 import json
 from typing import Any
 
+from .. import extras
 from ..evaluation.plots import layer_span
-from ..extras import load
-from ..methods import catalogue
+from ..methods.settings import as_layers
 from . import evaluate, harm, score, shared
 
 
@@ -25,14 +25,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    calibration = load("attnreal_triton.evaluation.calibration", "eval")
+    with extras.needed("eval"):
+        from ..evaluation import calibration
+
     stored = options.out / "calibration.json"
     if stored.exists() and (result := calibration.read(stored))["version"] == 1:
         _print(result, options)
         raise ValueError(
             f"{options.out} was tuned with no harm check, and is left as it is; give a new folder"
         )
-    result = _calibrate(calibration, options)
+    result = _calibrate(options)
     if result is None:
         return
     _print(result, options)
@@ -46,8 +48,8 @@ def run(options: argparse.Namespace) -> None:
         print(f"use: --settings {options.out / 'settings.json'}")
 
 
-def _calibrate(calibration: Any, options: argparse.Namespace) -> Any:
-    runs = load("attnreal_triton.evaluation.runs", "eval")
+def _calibrate(options: argparse.Namespace) -> Any:
+    from ..evaluation import calibration, runs
 
     def photos(folder: str) -> Any:
         items = evaluate.limited(runs.photos_in(folder, options.prompt), options)
@@ -56,17 +58,18 @@ def _calibrate(calibration: Any, options: argparse.Namespace) -> Any:
 
     scorer = score.chair_scorer(options)
     tuning = photos(options.photos)
-    parts = (
-        (tuning, photos(options.held_out))
-        if options.held_out
-        else calibration.split(tuning, options.seed)
-    )
-    spans = [catalogue.parse_layers(span) for span in options.layers.split(",")]
+    if options.held_out:
+        held_out = photos(options.held_out)
+    else:
+        tuning, held_out = calibration.split(tuning, options.seed)
+    spans = [as_layers(span) for span in options.layers.split(",")]
     candidates = calibration.grid(options.alpha, options.threshold, spans)
     generation = {"max_new_tokens": options.max_new_tokens, "num_beams": 1}
     settings = runs.Settings((), (), generation, options.batch_size, options.seed)
     load_vlm = functools.partial(shared.load_vlm, options, runs.process_share()[2])
-    return calibration.calibrate(load_vlm, *parts, candidates, scorer, options.out, settings)
+    return calibration.calibrate(
+        load_vlm, tuning, held_out, candidates, scorer, options.out, settings
+    )
 
 
 def _print(result: dict[str, Any], options: argparse.Namespace) -> None:

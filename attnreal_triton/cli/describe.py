@@ -7,7 +7,6 @@ import json
 from typing import Any
 
 from .. import files
-from ..extras import load
 from ..methods import catalogue
 from ..methods.attnreal import AttnReal
 from . import shared
@@ -30,7 +29,8 @@ def run(options: argparse.Namespace) -> None:
     for path in options.photos:  # before the slow part
         files.open_picture(path)
     vlm = shared.load_vlm(options)
-    answer = load("attnreal_triton.methods.answering", "models").answer
+    from ..hf.answering import answer
+
     # Recipes that differ only in AttnReal's settings run as one batch on one prompt.
     is_sweep = len(recipes) > 1 and all(
         len(methods) < 2 and all(isinstance(method, AttnReal) for method in methods)

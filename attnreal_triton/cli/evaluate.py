@@ -7,8 +7,8 @@ import random
 from pathlib import Path
 from typing import Any
 
-from ..evaluation import records
-from ..extras import load
+from .. import extras
+from ..evaluation import pope, records
 from . import score, shared
 
 
@@ -45,15 +45,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    runs = load("attnreal_triton.evaluation.runs", "eval")
+    with extras.needed("eval"):
+        from ..evaluation import runs
+
     methods, items = shared.one_recipe(options), runs.photos_in(options.photos, options.prompt)
     items = limited(runs.questions_in(options.questions) if options.questions else items, options)
-    scorer = None
+    scorer: Any = None
     if options.truth:
         scorer = score.chair_scorer(options)
         scorer.check_known([item.image for item in items])
     elif all(item.label is not None for item in items):
-        scorer = load("attnreal_triton.evaluation.pope", "eval")
+        scorer = pope
     generation = {"max_new_tokens": options.max_new_tokens, "num_beams": options.beams}
     if options.top_p is not None:
         generation.update(do_sample=True, top_p=options.top_p, top_k=0)

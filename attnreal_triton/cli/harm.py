@@ -6,7 +6,7 @@ import argparse
 import json
 from typing import Any
 
-from ..extras import load
+from .. import extras
 from ..methods import catalogue
 from . import shared
 
@@ -24,7 +24,10 @@ def run(options: argparse.Namespace) -> None:
     labels, recipes = zip(*shared.recipes(options), strict=True)
     if not all(recipes):
         raise ValueError("there is nothing to check with --method none")
-    reports = load("attnreal_triton.evaluation.harm", "eval").check(
+    with extras.needed("eval"):
+        from ..evaluation import harm
+
+    reports = harm.check(
         shared.load_vlm(options, dtype="float32"), recipes, options.seed, options.requests,
         options.batch_size, options.max_new_tokens,
     )  # fmt: skip

@@ -5,8 +5,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from .. import files
-from ..extras import load
+from .. import extras, files
 from ..methods.enar import EnAR
 from . import shared
 
@@ -28,7 +27,9 @@ def run(options: argparse.Namespace) -> None:
     if not out.parent.is_dir() or out.resolve() == Path(options.photo).resolve():
         raise ValueError(f"cannot write {out}: name a new file in a folder that exists")
     vlm = shared.load_vlm(options)
-    inspection = load("attnreal_triton.evaluation.inspection", "models")
+    with extras.needed("models"):
+        from ..evaluation import inspection
+
     enar = next((method for method in methods if isinstance(method, EnAR)), None)
     if enar:
         drawing = inspection.enar(vlm, picture, options.prompt, enar)

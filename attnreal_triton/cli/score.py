@@ -6,8 +6,7 @@ import argparse
 import functools
 from typing import Any
 
-from ..evaluation import records
-from ..extras import load
+from ..evaluation import amber, chair, pope, records
 from . import shared
 
 
@@ -23,16 +22,20 @@ def add_chair_options(parser: argparse.ArgumentParser, required: bool) -> None:
 
 
 def chair_scorer(options: argparse.Namespace) -> Any:
-    return load("attnreal_triton.evaluation.chair", "eval").Chair(options.truth, options.synonyms)
+    return chair.Chair(options.truth, options.synonyms)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     benchmarks = parser.add_subparsers(dest="benchmark", required=True)
-    chair, pope, amber = (benchmarks.add_parser(name) for name in ("chair", "pope", "amber"))
-    add_chair_options(chair, required=True)
-    pope.add_argument("--questions", metavar="FILE", help="if the answers carry no labels")
-    amber.add_argument("--data", metavar="FOLDER", help="AMBER's data folder; fetched if not given")
-    for one in (chair, pope, amber):
+    parsers = {name: benchmarks.add_parser(name) for name in ("chair", "pope", "amber")}
+    add_chair_options(parsers["chair"], required=True)
+    parsers["pope"].add_argument(
+        "--questions", metavar="FILE", help="if the answers carry no labels"
+    )
+    parsers["amber"].add_argument(
+        "--data", metavar="FOLDER", help="AMBER's data folder; fetched if not given"
+    )
+    for one in parsers.values():
         one.add_argument(
             "answers", metavar="ANSWERS", help="JSON, JSON Lines, CSV, or a run's folder"
         )
@@ -52,11 +55,9 @@ def run(options: argparse.Namespace) -> None:
     if options.benchmark == "chair":
         score = chair_scorer(options).score
     elif options.benchmark == "amber":
-        score = load("attnreal_triton.evaluation.amber", "amber").Amber(options.data).score
+        score = amber.Amber(options.data).score
     else:
         questions = records.read(options.questions) if options.questions else None
-        score = functools.partial(
-            load("attnreal_triton.evaluation.pope", "eval").score, questions=questions
-        )
+        score = functools.partial(pope.score, questions=questions)
     against = score(records.read(options.against)) if options.against else None
     shared.print_summary(score(answers).summary(against), options.json)

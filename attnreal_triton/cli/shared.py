@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from ..extras import load
-from ..hf.method import Method
-from ..methods import catalogue
+from .. import extras
+from ..methods import catalogue, plugins
+from ..methods.method import Method
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DEFAULT_PROMPT = "Please describe this image in detail."
@@ -54,9 +54,15 @@ def add_method_options(parser: argparse.ArgumentParser, several: bool = False) -
     choice = parser.add_mutually_exclusive_group()
     more = "; several with commas" if several else ""
     choice.add_argument(
-        "--method", metavar="NAME", help=f"{', '.join(catalogue.NAMES)}; combine with +{more}"
+        "--method",
+        metavar="NAME",
+        help=f"{', '.join(catalogue.NAMES)}, or FILE.py:CLASS; combine with +{more}",
     )
     choice.add_argument("--settings", metavar="FILE", help="from `attnreal calibrate`")
+    parser.add_argument(
+        "--import", dest="imports", action="append", default=[], metavar="MODULE",
+        help="a module or file with a method of yours that --settings names",
+    )  # fmt: skip
     parser.add_argument(
         "--alpha", type=numbers, metavar="A", help=f"alone, AttnReal as in the paper{more}"
     )
@@ -68,6 +74,8 @@ def add_method_options(parser: argparse.ArgumentParser, several: bool = False) -
 
 def recipes(options: argparse.Namespace) -> list[tuple[str, tuple[Method, ...]]]:
     """Each (label, methods) that the options ask for."""
+    for place in options.imports:
+        plugins.load_module(place)
     if options.settings:
         if options.alpha or options.set:
             raise ValueError("--settings holds all settings; edit the file, or use --method")
@@ -98,11 +106,11 @@ def one_recipe(options: argparse.Namespace) -> tuple[Method, ...]:
 def load_vlm(
     options: argparse.Namespace, device: str | None = None, dtype: str | None = None
 ) -> Any:
-    logging = load("transformers.utils.logging", "models")
-    logging.set_verbosity_error()
-    if not sys.stderr.isatty():
-        logging.disable_progress_bar()
-    return load("attnreal_triton.hf.vlm", "models").VLM.load(
+    with extras.needed("models"):
+        from ..hf import vlm
+
+    vlm.quieten(keeps_bars=sys.stderr.isatty())
+    return vlm.VLM.load(
         options.model, revision=options.revision, device=options.device or device,
         dtype=dtype or options.dtype, tiles=not options.no_tiles,
     )  # fmt: skip

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import files
-from ..extras import load
+from .. import extras, files
 from . import downloads, records
 from .records import Record
 from .statistics import Counts, Scores, ratio
@@ -83,8 +82,11 @@ class Amber:
 
 
 def _pipeline() -> Any:
+    with extras.needed("amber"):
+        import spacy
+
     try:
-        return load("spacy", "amber").load(PIPELINE, disable=["parser", "ner"])
+        return spacy.load(PIPELINE, disable=["parser", "ner"])
     except OSError as error:
         raise OSError(
             f"AMBER needs word vectors: run `python -m spacy download {PIPELINE}`"

@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .. import files
-from ..extras import load
+from .. import extras, files
 from . import downloads, equal_recall, records
 from .equal_recall import FirstMention
 from .records import Record
@@ -180,4 +179,7 @@ def _formula(total: Counts) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=2**16)
 def _lemma(word: str) -> str:
-    return str(load("simplemma", "eval").lemmatize(word, lang="en")).lower()
+    with extras.needed("eval"):
+        import simplemma
+
+    return str(simplemma.lemmatize(word, lang="en")).lower()

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..extras import load
+from .. import extras
 
 _GITHUB = "https://raw.githubusercontent.com"
 _CHAIR = f"{_GITHUB}/LisaAnne/Hallucination/6e4d33c4bedf6dfcd24c61bf527f40714717be47/data"
@@ -20,7 +20,10 @@ SOURCES = {
 
 def fetch(name: str, option: str) -> Path:
     """The cached file, whose SHA-256 has been checked. `option` is how a user gives their own."""
-    pooch, (folder, checksum) = load("pooch", "eval"), SOURCES[name]
+    with extras.needed("eval"):
+        import pooch
+
+    folder, checksum = SOURCES[name]
     try:
         cache = pooch.os_cache("attnreal")
         return Path(pooch.retrieve(f"{folder}/{name}", f"sha256:{checksum}", name, cache))

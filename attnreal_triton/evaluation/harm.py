@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from tqdm import tqdm
 
+from ..hf.answering import Recipe, answer
 from ..hf.encode_once import encode_once
 from ..hf.vlm import VLM, Answer
-from ..methods.answering import Recipe, answer
 from . import pages
 from .statistics import loops
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from ..hf.method import Method
+from ..hf.application import apply
 from ..hf.request import Request
 from ..hf.trace import Trace
 from ..hf.vlm import VLM, Answer
 from ..layout import Role
-from ..methods.application import apply
 from ..methods.attnreal import AttnReal
 from ..methods.enar import EnAR
 from ..methods.enar.attend import per_token
+from ..methods.method import Method
 from . import plots
 
 LINE_WIDTH = 128  # characters of the caption

@@ -9,10 +9,10 @@ from accelerate import Accelerator
 from lmms_eval.api.model import lmms
 from tqdm import tqdm
 
-from ..hf.method import UnsupportedError
+from ..hf.answering import answer
 from ..hf.vlm import VLM
-from ..methods import catalogue
-from ..methods.answering import answer
+from ..methods import catalogue, plugins
+from ..methods.method import UnsupportedError
 
 _GENERATION = ("max_new_tokens", "num_beams", "repetition_penalty")
 _SAMPLING = ("temperature", "top_p", "top_k")
@@ -32,9 +32,12 @@ class AttnRealModel(lmms):
         device: str | None = None,
         batch_size: int | str = 1,
         max_batch_size: int | None = None,
+        imports: str | None = None,
         **assignments: Any,
     ) -> None:
         super().__init__()
+        if imports:
+            plugins.load_module(imports)
         pairs = [f"{name}={value}" for name, value in assignments.items()]
         self.methods = (
             catalogue.load_settings(settings, pretrained)

@@ -7,15 +7,16 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ..extras import load
+from .. import extras
 
 BLUE, ORANGE, GREY, RED = "#0072b2", "#d55e00", "#666666", "#c00000"
 
 
 def figure(width: float, height: float) -> Any:
-    return load("matplotlib.figure", "models").Figure(
-        (width, height), dpi=110, layout="constrained"
-    )
+    with extras.needed("models"):
+        from matplotlib.figure import Figure
+
+    return Figure((width, height), dpi=110, layout="constrained")
 
 
 def layer_span(layers: Sequence[int] | None) -> str:

@@ -7,13 +7,14 @@ the result is the same however often the run was resumed and however many proces
 from __future__ import annotations
 
 import importlib.metadata
+import itertools
 import json
 import os
 import shutil
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,9 +23,9 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from .. import __version__, files
+from ..hf.answering import Recipe, answer
 from ..hf.vlm import VLM
 from ..methods import catalogue
-from ..methods.answering import Recipe, answer
 from . import records
 from .records import Record
 
@@ -113,7 +114,7 @@ def run(
     lock = FileLock(out / ".lock")
     starts = range(0, len(items), settings.batch_size)
     with lock:
-        _open_run(out / "run.json", _identity(vlm, items, settings))
+        _open_run(out / "run.json", _identity(vlm, items, settings), _revisions(settings))
         if answers.exists():
             return rank == 0
         parts.mkdir(exist_ok=True)
@@ -188,7 +189,7 @@ def _identity(vlm: VLM, items: list[Item], settings: Settings) -> dict[str, Any]
         "revision": vlm.revision,
         "dtype": str(vlm.model.dtype).removeprefix("torch."),
         "tiles": getattr(vlm.processor.image_processor, "do_image_splitting", None),
-        **asdict(settings),
+        **vars(settings),
         "methods": catalogue.describe(settings.methods),
         "variants": [catalogue.describe(variant) for variant in settings.variants],
         "items": items,
@@ -196,7 +197,11 @@ def _identity(vlm: VLM, items: list[Item], settings: Settings) -> dict[str, Any]
     return json.loads(json.dumps(identity))
 
 
-def _open_run(path: Path, identity: dict[str, Any]) -> None:
+def _revisions(settings: Settings) -> dict[str, int | str]:
+    return catalogue.revisions([*settings.methods, *itertools.chain(*settings.variants)])
+
+
+def _open_run(path: Path, identity: dict[str, Any], revisions: dict[str, int | str]) -> None:
     versions = {name: importlib.metadata.version(name) for name in ("torch", "transformers")}
     versions["attnreal-triton"] = __version__
     header = {"format": FORMAT, "version": VERSION, "versions": [], **identity}
@@ -209,17 +214,22 @@ def _open_run(path: Path, identity: dict[str, Any]) -> None:
                     f"{path.parent} was started with other {name}{change}; "
                     "resume with the same settings, or give a new folder"
                 )
-        if path.with_name("answers.jsonl").exists():
+        is_finished = path.with_name("answers.jsonl").exists()
+        has_begun = any(path.parent.glob("parts/*.jsonl"))
+        for name, revision in revisions.items():
+            # A finished run of ours stays what it was. One of an edited file would mislead.
+            is_stale = has_begun or (is_finished and name not in catalogue.METHODS)
+            if is_stale and header["revisions"].get(name, 1) != revision:
+                raise ValueError(
+                    f"{path.parent} was started under a {name} that answered differently; "
+                    "finish it with the code that started it, or give a new folder"
+                )
+        if is_finished:
             return
-        has_guard = any(method["name"] == "guard" for method in header["methods"])
-        if header["version"] == 1 and has_guard and any(path.parent.glob("parts/*.jsonl")):
-            raise ValueError(
-                f"{path.parent} was started under a guard that ended answers differently; "
-                "finish it with attnreal-triton 0.1.0, or give a new folder"
-            )
-    if versions not in header["versions"] or header["version"] != VERSION:
-        header["versions"] += [versions] * (versions not in header["versions"])
-        files.write_json(path, {**header, "version": VERSION})
+    versions_so_far = header["versions"] + [versions] * (versions not in header["versions"])
+    current = {**header, "version": VERSION, "versions": versions_so_far, "revisions": revisions}
+    if current != header:
+        files.write_json(path, current)
 
 
 def read_header(path: files.PathLike) -> dict[str, Any]:
@@ -228,4 +238,6 @@ def read_header(path: files.PathLike) -> dict[str, Any]:
     if header["version"] == 1:  # a variant was one method, and the guard had fewer settings
         header["variants"] = [[variant] for variant in header.get("variants", ())]
         header["methods"] = catalogue.describe(catalogue.rebuilt(header.get("methods", ())))
+        header["revisions"] = {"guard": 0}
+    header.setdefault("revisions", {})
     return header

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer, GenerationMixin, PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 
 from ..layout import Role, TokenLayout
-from .method import UnsupportedError
+from ..methods.method import UnsupportedError
 from .tokens import is_visual
 
 # The argument that carries the cache was renamed between the supported releases.
@@ -23,6 +22,14 @@ class Anatomy(NamedTuple):
     model: Any  # what the user calls
     generator: Any  # what runs the decoding loop and owns the output head
     decoder: Any  # the stack of layers
+
+    @property
+    def device(self) -> torch.device:
+        """Where the decoder starts to compute. Offloaded weights are on no real device."""
+        table = self.decoder.get_input_embeddings()
+        place = getattr(getattr(table, "_hf_hook", None), "execution_device", None)
+        device = table.weight.device if place is None else torch.device(place)
+        return torch.device("cpu") if device.type == "meta" else device
 
 
 def dissect(model: Any) -> Anatomy:
@@ -69,16 +76,3 @@ def layout_for(model: Any, input_ids: Tensor, attention_mask: Tensor | None = No
     if attention_mask is not None:
         roles = roles.masked_fill(attention_mask == 0, Role.HIDDEN)
     return TokenLayout(roles)
-
-
-def saved_tokenizer(model: Any) -> Any:
-    """The tokenizer stored beside the model's weights, if there is one. Nothing is downloaded."""
-    return _tokenizer_at(model.name_or_path) if model.name_or_path else None
-
-
-@functools.lru_cache(maxsize=4)
-def _tokenizer_at(name: str) -> Any:
-    try:
-        return AutoTokenizer.from_pretrained(name, local_files_only=True, trust_remote_code=False)
-    except (OSError, ValueError):
-        return None

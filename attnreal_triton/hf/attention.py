@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
-from ..ops import checks, dispatch, recent
+from ..methods.method import Rule, UnsupportedError
+from ..ops import checks, dispatch, eager, recent
 from ..ops.call import BOTTOM_RIGHT, FEW_QUERIES, NOT_CAUSAL, Call, Layer, Plan
 from .cache import Pair, TwoPartLayer
-from .method import Rule, UnsupportedError
-from .scene import Scene
-from .trace import Trace
+from .forward import Forward
 
 NAME = "attnreal"  # transformers treats names with "flash" or "sdpa" in them specially
 PADDING_ONLY = torch.uint8  # marks a mask that leaves causality to the attention function
@@ -52,15 +51,26 @@ class _Planned(NamedTuple):
 class Step:
     """One forward pass of the decoder. It travels to each layer as a keyword argument."""
 
-    scene: Scene
+    forward: Forward
     cache: Any
-    backend: str
-    trace: Trace | None
     layers_run: list[int] = field(default_factory=list)
     changed: int = 0
+    states: dict[int, Tensor] = field(default_factory=dict)  # the inputs of early layers
     # Worked out by one layer for the rest.
     lengths: dict[torch.device, Tensor] = field(default_factory=dict)
     plans: dict[Any, _Planned] = field(default_factory=dict)
+
+    def close(self, layers: int) -> None:
+        """After a pass through this many layers."""
+        scene, readings = self.forward.scene, self.forward.readings
+        self.forward.tally.add(self.changed if scene.changes is None else scene.changes)
+        if readings is not None and readings.early_layers:
+            states = [self.states[layer] for layer in readings.early_layers]
+            readings.states = torch.stack([one.to(states[-1].device) for one in states], 1)
+        wanted = [at for at, rule in enumerate(scene.rules) if rule.acts] or range(layers)
+        is_whole = layers == len(scene.rules)  # not a draft
+        if is_whole and not any(at in self.layers_run for at in wanted):
+            raise UnsupportedError("none of the chosen layers called the attention function")
 
 
 def build_mask(
@@ -112,7 +122,7 @@ def attend(
     for name in ("position_bias", "alibi", "head_mask", "indices"):
         if options.get(name) is not None:
             raise UnsupportedError(f"attention with {name} is not supported")
-    index, queries = module.layer_idx, query.shape[2]
+    forward, index, queries = step.forward, module.layer_idx, query.shape[2]
     step.layers_run.append(index)
     prefix_key, prefix_value = _prefix(step.cache, index, key)
     shared_keys = 0 if prefix_key is None else prefix_key.shape[2]
@@ -133,7 +143,7 @@ def attend(
         key, value = key[:, :, : end - shared_keys], value[:, :, : end - shared_keys]
 
     layer = checks.autocast((query, key, value, prefix_key, prefix_value))
-    rule, is_causal = step.scene.rules[index], getattr(module, "is_causal", True)
+    rule, is_causal = forward.scene.rules[index], getattr(module, "is_causal", True)
     settings = _Settings(end, is_causal, scaling, softcap, dropout)
     tensors = _Tensors(rule, attention_mask, lengths, s_aux)
     if torch.compiler.is_compiling():
@@ -145,15 +155,19 @@ def attend(
             step.plans[kind] = planned
     out = planned.run(layer)
     step.changed += planned.changes
-    if step.trace is not None and planned.predicting > 0:
+    if forward.trace is not None and planned.predicting > 0:
         call = planned.call.with_layer(layer).last_queries(planned.predicting)
-        step.trace.record(index, end, call, step.scene.layout)
+        forward.trace.record(index, end, call, forward.scene.layout, forward.traced_rows)
+    readings = forward.readings
+    if readings is not None and readings.wants_attention and index + 1 == len(forward.scene.rules):
+        last_query = planned.call.with_layer(layer).last_queries(1)
+        readings.attention = eager.weights(last_query, 0, 1).after[:, :, 0]
     return out.transpose(1, 2).contiguous(), None
 
 
 def _plan(step: Step, layer: Layer, settings: _Settings, tensors: _Tensors) -> _Planned:
     query, key, value, prefix_key, prefix_value = layer
-    scene, end, queries = step.scene, settings.end, query.shape[2]
+    scene, end, queries = step.forward.scene, settings.end, query.shape[2]
     keys = key.shape[2] + (0 if prefix_key is None else prefix_key.shape[2])
     layout = scene.layout.to(query.device).drop_first(end - keys)
 
@@ -179,9 +193,9 @@ def _plan(step: Step, layer: Layer, settings: _Settings, tensors: _Tensors) -> _
     boosts = boost != 0 and predicting > 0 and layout.bounds.visual_end > 0
     boosted = call._replace(visual_boost=boost) if boosts else call
     whole = boosted if predicting == queries else call
-    run = dispatch.plan(whole, step.backend, matches_sdpa=False)
+    run = dispatch.plan(whole, step.forward.backend, matches_sdpa=False)
     if boosts and predicting < queries:
-        last = dispatch.plan(boosted.last_queries(predicting), step.backend)
+        last = dispatch.plan(boosted.last_queries(predicting), step.forward.backend)
         run = functools.partial(_with_last_rows, run, last, predicting)
     changes = boosts or scene.is_second_view or call.reallocates(keys)
     return _Planned(run, boosted.without_layer(), predicting, changes, tensors)

@@ -301,6 +301,20 @@ def select_rows(cache: Any, rows: Tensor) -> None:
             _reorder_stock_layer(layer, rows)
 
 
+def continue_in(users: Any, own: Any) -> Any:
+    """Add to the user's cache what `own` holds beyond it."""
+    start, end, is_new = (
+        int(users.get_seq_length()),
+        int(own.get_seq_length()),
+        not users.is_initialized,
+    )
+    for index, layer in enumerate(own.layers):
+        users.update(layer.keys[:, :, start:end], layer.values[:, :, start:end], index)
+    if isinstance(users, PromptCache) and is_new:
+        users.fan_out(len(own.layers[0].buffers[0]), 1)
+    return users
+
+
 def can_crop(cache: Any) -> bool:
     """Windows and recurrent states have forgotten what cropping would bring back."""
     return all(

@@ -1,57 +1,54 @@
-"""From the logits of the decoder's rows to the scores that `generate` chooses from."""
+"""The state in which a prefill leaves a call: its cache, its rows, and the pass that runs them."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from .cast import Cast
-from .endings import Endings
-from .method import NextToken
-from .request import Request
+from ..layout import TokenLayout
+from .cache import PromptCache
+from .call import Call, Prompts
+from .forward import Forward
 from .rows import Rows
 
+DROPPED_TOGETHER = 1 / 8  # of the rows: taking some out copies the cache
 
-class Decoding:
-    """`first` runs before all other logits processors, and `last` just before sampling's."""
 
-    def __init__(self, request: Request, cast: Cast) -> None:
-        self.request, self.cast = request, cast
-        self.endings = Endings(request, cast)
-        self.main: Tensor | None = None
-        self.second: Tensor | None = None
-        self.step = 0
+class Decoding(NamedTuple):
+    cache: Any
+    rows: Rows
+    forward: Forward
+    compiled_forward: Forward | None = None  # the same, in a form that other calls share
 
-    def split(self, outputs: Any, rows: Rows) -> None:
-        """Leave `outputs` with one row for each sequence."""
-        branches = rows.branches.to(outputs.logits.device)
-        if outputs.get("hidden_states") is not None:
-            outputs["hidden_states"] = tuple(
-                part[branches[0].to(part.device)] for part in outputs.hidden_states
-            )
-        logits, *second = outputs.logits[:, -1][branches].float()
-        if second:
-            assert self.cast.two_branch is not None
-            self.main, self.second = logits, second[0]
-            logits = self.cast.two_branch.combine(logits, second[0], self.step)
-        outputs["logits"] = logits[:, None]
-        self.step += 1
+    @staticmethod
+    def of(call: Call, prompts: Prompts, cache: Any, rows: Rows, layout: TokenLayout) -> Decoding:
+        return Decoding(cache, rows, call.forward(rows, layout, prompts.batch))
+
+    def for_graphs(self) -> Decoding:
+        """Ready to be compiled, if the cache has fixed addresses."""
+        forward = self.forward
+        if not getattr(self.cache, "is_compileable", False) or forward.trace is not None:
+            return self
+        keys = max(
+            forward.scene.layout.length, *(one.get_max_length() for one in self.cache.layers)
+        )
+        fixed = forward.scene.fixed(keys, len(self.rows.source))
+        return self._replace(compiled_forward=forward._replace(scene=fixed))
 
     @property
-    def is_needed(self) -> bool:
-        return self.endings.guard is not None or self.cast.two_branch is not None
+    def next_forward(self) -> Forward:
+        is_compiled = torch.compiler.is_compiling()
+        return self.compiled_forward if is_compiled and self.compiled_forward else self.forward
 
-    def first(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        logits = scores if self.main is None else self.main.to(scores.device)
-        self.endings.observe(input_ids[:, self.request.prompt_length :], logits)
-        return scores
-
-    def last(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        answers = self.endings.recall(input_ids[:, self.request.prompt_length :], scores)
-        if self.main is not None and self.second is not None:
-            assert self.cast.two_branch is not None
-            main, second = self.main.to(scores.device), self.second.to(scores.device)
-            token = NextToken(answers, scores, main, second)
-            scores = self.cast.two_branch.choose(self.request, token)
-        return self.endings.enforce(answers, scores)
+    def without(self, is_done: Tensor, call: Call, prompts: Prompts) -> Decoding:
+        """With the finished prompts out of the batch, once there are enough of them."""
+        is_kept = ~is_done[self.rows.prompt]
+        is_own = isinstance(self.cache, PromptCache) and self.cache.is_uniform
+        if not (is_own and 0 < is_kept.float().mean() <= 1 - DROPPED_TOGETHER):
+            return self
+        self.cache.batch_select_indices(is_kept.nonzero()[:, 0])
+        layout = self.forward.scene.layout
+        layout = layout.rows(is_kept.view(layout.batch, -1)[:, 0])
+        return Decoding.of(call, prompts, self.cache, self.rows.only(is_kept), layout).for_graphs()

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..methods.method import BEYOND, GOES_ON, Answers, Ending, UnsupportedError, is_banned
 from .history import History
-from .method import BEYOND, GOES_ON, Answers, Ending, UnsupportedError
 from .request import Request
 
 if TYPE_CHECKING:
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
 # A token outside the likeliest five counts as the fifth, which is 0.2 at most.
 LIKELIEST = 5
-BANNED = -1e30  # `remove_invalid_values` makes minus infinity finite
 
 
 class Outcome(NamedTuple):
@@ -37,6 +36,7 @@ class Endings:
         self.guard = guards[0] if guards and not config.is_assistant else None
         self.request, self.is_stock = request, cast.has_stock_row
         self.ends = request.end_tokens
+        self.start = 0  # of the answers, in the ids that `generate` passes around
         self.pad = int(
             (self.ends or [0])[0] if config.pad_token_id is None else config.pad_token_id
         )
@@ -49,7 +49,9 @@ class Endings:
 
     def recall(self, answers: Tensor, scores: Tensor) -> Answers:
         """`scores` show whether the user allows an end here."""
-        may_end = scores[:, self.ends[0]] > BANNED if self.ends else answers.new_ones(len(answers))
+        may_end = (
+            ~is_banned(scores)[:, self.ends[0]] if self.ends else answers.new_ones(len(answers))
+        )
         self.history.add(answers.shape[1], may_end=may_end.bool())
         return self._recalled(answers)
 
@@ -65,7 +67,7 @@ class Endings:
 
     def has_ended(self, input_ids: Tensor, *_: Any, **__: Any) -> Tensor:
         """The stopping criterion for a model with no end token to force."""
-        answers = input_ids[:, self.request.prompt_length :]
+        answers = input_ids[:, self.start :]
         if not 0 < answers.shape[1] <= self.history.length:  # a draft, or a loop with no processors
             return answers.new_zeros(len(answers), dtype=torch.bool)
         [kept] = self.history.along(answers, "kept")
@@ -112,7 +114,7 @@ class Endings:
 
     def trimmed(self, result: Any, outcomes: list[Outcome], width: int) -> Any:
         """What `generate` returned, as if each answer had ended where the guard cut it."""
-        start, sequences = self.request.prompt_length, getattr(result, "sequences", result)
+        start, sequences = self.start, getattr(result, "sequences", result)
         answers = self.cleaned(sequences[:, start:], outcomes)[:, :width]
         sequences = torch.cat([sequences[:, :start], answers], 1)
         if isinstance(result, Tensor):
@@ -154,7 +156,7 @@ class HeldStream:
 
     def put(self, tokens: Tensor) -> None:
         if self.answers is None:  # the prompt comes first
-            self.answers = tokens[:, :0].to(self.endings.request.model.device)
+            self.answers = tokens[:, :0].to(self.endings.request.device)
             self.streamer.put(tokens)
             return
         new = tokens.to(self.answers.device).view(len(self.answers), -1)

@@ -8,9 +8,10 @@ from torch import Tensor
 from transformers import GenerationMixin
 from transformers.cache_utils import QuantizedLayer
 
+from ..methods.method import UnsupportedError, overrides
 from .anatomy import CACHE
 from .cache import PromptCache
-from .method import UnsupportedError
+from .call import Call, Prompts
 from .request import Request
 
 
@@ -45,15 +46,15 @@ def check_call(request: Request, arguments: dict[str, Any]) -> None:
         _check_paligemma(request, arguments.get(CACHE), mode)
 
 
-def against_two_rows(request: Request, cache: Any) -> str | None:
-    """Why no kind of second branch can run in this call, if none can."""
+def against_leading(request: Request, cache: Any) -> str | None:
+    """Why no second branch, early layers or search can run in this call, if none can."""
     config = request.config
     if request.is_custom or config.is_assistant:
-        return "a second branch does not work with assisted or custom decoding"
+        return "this method does not work with assisted or custom decoding"
     layers = getattr(cache, "layers", ())
     is_quantized = any(isinstance(layer, QuantizedLayer) for layer in layers)
     if not config.use_cache or is_quantized or config.cache_implementation == "quantized":
-        return "a second branch needs a cache of its own: not a quantized one, or use_cache=False"
+        return "this method needs a cache of its own: not a quantized one, or use_cache=False"
     return None
 
 
@@ -100,22 +101,76 @@ def check_repeated_images(generator: Any, model_kwargs: dict[str, Any], prompts:
         )
 
 
-def check_prefilled_branch(config: Any, given_cache: Any, own_cache: PromptCache) -> None:
-    if given_cache is not None or config.cache_implementation not in (None, "dynamic"):
+def check_own_cache(config: Any, cache: PromptCache) -> None:
+    """For a second prompt or a search, which keep a cache of their own."""
+    if config.cache_implementation not in (None, "dynamic", "static"):
         raise UnsupportedError(
-            "this second branch keeps a cache of its own: pass no cache or cache_implementation"
+            f"this method keeps a cache of its own, which cannot be {config.cache_implementation}"
         )
     if config.prefill_chunk_size is not None:
-        raise UnsupportedError("this second branch does not work with prefill_chunk_size")
-    if not own_cache.is_uniform:
-        raise UnsupportedError("a second branch needs a decoder made of attention layers alone")
+        raise UnsupportedError("this method does not work with prefill_chunk_size")
+    if not cache.is_uniform:
+        raise UnsupportedError("this method needs a decoder made of attention layers alone")
 
 
-def check_room(request: Request, cache: PromptCache, prompt_length: int) -> None:
-    config = request.config
-    wanted = config.max_new_tokens or (config.max_length or 20) - request.prompt_length
-    room = cache.max_new_tokens
-    if room is not None and cache.is_initialized:
-        room = cache.layers[0].get_max_length() - prompt_length
+def check_whole_conversation(request: Request, cache: Any) -> None:
+    """A returned cache holds the main branch alone, so a later turn runs the other anew."""
+    cached, mask = int(cache.get_seq_length()), request.inputs.get("attention_mask")
+    length = request.visual_tokens().shape[1]
+    has_pixels = request.pixel_names or "inputs_embeds" in request.inputs
+    is_whole = length > cached and (mask is None or mask.shape[1] == length)
+    if cached and not (is_whole and (has_pixels or not request.visual_tokens().any())):
+        raise UnsupportedError(
+            "a later turn runs the second branch from the start: pass the whole conversation's "
+            "input_ids and pixel_values beside the cache"
+        )
+
+
+def check_set_aside(call: Call, prompts: Prompts, room: int) -> None:
+    """That the user's cache can take the result."""
+    if prompts.copies > 1 and call.users_cache.get_seq_length():
+        raise UnsupportedError(
+            "beams or samples of a second branch cannot continue in a used cache"
+        )
+    check_room(call.users_cache, prompts.layout.length, room)
+
+
+def check_room(cache: Any, prompt_length: int, wanted: int) -> None:
+    if isinstance(cache, PromptCache) and not cache.is_initialized:
+        room = cache.max_new_tokens
+    else:
+        sizes = [layer.get_max_length() for layer in cache.layers if not layer.is_sliding]
+        spare = int(not isinstance(cache, PromptCache))  # the last token is never fed
+        room = min(sizes) - prompt_length + spare if sizes and min(sizes) > 0 else None
     if room is not None and wanted > room:
         raise ValueError(f"the cache has room for {room} new tokens, but {wanted} were asked for")
+
+
+def check_search(call: Call, arguments: dict[str, Any]) -> None:
+    config, searcher = call.request.config, call.cast.searcher
+    others = [method for method in call.cast.methods if overrides(method, "choose", "guard")]
+    obstacles = {
+        "sampling; pass do_sample=False": config.do_sample,
+        "a streamer": arguments.get("streamer") is not None,
+        "a static cache or one of yours": (
+            arguments.get(CACHE) is not None or config.cache_implementation == "static"
+        ),
+        "output_scores, output_logits or output_hidden_states": (
+            config.output_scores or config.output_logits or config.output_hidden_states
+        ),
+        "num_beams other than its own beams": (
+            (config.num_beams or 1) not in (1, getattr(searcher, "beams", None))
+        ),
+        "a trace or a sweep": call.trace is not None or call.variants > 1,
+        "a guard, or another method that chooses tokens": others,
+    }
+    for obstacle, is_there in obstacles.items():
+        if is_there:
+            name = type(searcher).__name__
+            raise UnsupportedError(f"{name} runs a search of its own, not with {obstacle}")
+
+
+def already_applied() -> ValueError:
+    return ValueError(
+        "a method is already applied to this model: remove() it, or give all methods to one apply()"
+    )

@@ -3,118 +3,141 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..extras import load
 from ..layout import Role, TokenLayout
-from .method import UnsupportedError
+from ..methods import request
+from ..methods.method import UnsupportedError
+from . import anatomy, loading, pictures
 from .tokens import is_visual
+from .vision import Tower
+
+_PLACEHOLDER = "QUESTION"
 
 
-@dataclass
-class Prompt:
-    """A prompt as it reaches the decoder."""
-
-    arguments: dict[str, Any]
-    layout: TokenLayout
-
-
-@dataclass
-class Request:
+@dataclass(eq=False)
+class Request(request.Request):
     model: Any
     processor: Any
-    inputs: dict[str, Any]  # the model's inputs, by name
-    images: Any
+    inputs: dict[str, Any]
+    images: Any = None
     layout: TokenLayout | None = None  # the user's own
     config: Any = None  # the generation config, with the call's settings in it
-    capture: Any = None  # (other inputs, layout) -> Prompt
     is_custom: bool = False  # assisted decoding, or a decoding loop of the user's
-    prompt_length: int = 0  # of the ids that logits processors see; set before the first step
-    pictures_match: bool = False
+    generate_plainly: Callable[..., Tensor] | None = None  # (inputs, layout, max_new_tokens)
+
+    @functools.cached_property
+    def device(self) -> torch.device:
+        return anatomy.dissect(self.model).device
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        """The processor's, or else the one saved with the model; None if there is neither."""
         tokenizer = getattr(self.processor, "tokenizer", self.processor)
-        if hasattr(tokenizer, "batch_decode"):
-            return tokenizer
-        return load("attnreal_triton.hf.anatomy", "models").saved_tokenizer(self.model)
+        return (
+            tokenizer if hasattr(tokenizer, "batch_decode") else loading.saved_tokenizer(self.model)
+        )
 
     @functools.cached_property
     def end_tokens(self) -> list[int]:
         ends = self.config.eos_token_id
         return [] if ends is None else torch.as_tensor(ends).flatten().tolist()
 
-    def visual_tokens(self) -> Tensor:
-        """Bool, shaped like the prompt."""
-        if self.layout is not None:
-            prompt: Any = self.inputs.get("inputs_embeds", self.inputs.get("input_ids"))
-            return (
-                (self.layout.key_roles(prompt.shape[1]) == Role.VISUAL)
-                .expand(len(prompt), -1)
-                .to(prompt.device)
-            )
-        if "input_ids" not in self.inputs:
-            raise UnsupportedError("this method needs input_ids, or layout=, to find the image")
-        return is_visual(self.model.config, self.inputs["input_ids"])
-
+    @property
     def pixel_names(self) -> list[str]:
         return [name for name in self.inputs if name.startswith("pixel_values")]
 
-    def pictures(self, purpose: str) -> list[Any]:
-        """The source pictures, flat and in prompt order."""
+    @property
+    def has_image(self) -> bool:
+        return bool(self.pixel_names or self.layout is not None or self.visual_tokens().any())
+
+    def visual_tokens(self) -> Tensor:
+        if self.layout is not None:
+            prompt: Any = self.inputs.get("inputs_embeds", self.inputs.get("input_ids"))
+            is_image = self.layout.key_roles(prompt.shape[1]) == Role.VISUAL
+            return is_image.expand(len(prompt), -1).to(prompt.device)
+        if "input_ids" not in self.inputs:
+            raise UnsupportedError("without input_ids the image cannot be found: pass layout=")
+        return is_visual(self.model.config, self.inputs["input_ids"])
+
+    @functools.cached_property
+    def _sources(self) -> pictures.Sources:
         if self.images is None:
-            raise ValueError(f"{purpose} needs the source pictures: call generate(..., images=...)")
-        pictures = _flatten(self.images)
-        if not all(hasattr(picture, "convert") for picture in pictures):
-            raise TypeError("images must be PIL images, nested as they were for the processor")
-        return pictures
-
-    def with_pictures(self, pictures: list[Any], purpose: str) -> dict[str, Any]:
-        """The inputs, had `pictures` been given in place of the source ones, at their size."""
-        self.check_pictures(purpose)
-        return {
-            **self.inputs,
-            "pixel_values": self._process(pictures).to(self.inputs["pixel_values"]),
-        }
-
-    def check_pictures(self, purpose: str) -> None:
-        """Make sure that the processor turns the source pictures into this call's pixels."""
-        if self.pictures_match:
-            return
-        pictures = self.pictures(purpose)
-        if self.processor is None:
-            raise ValueError(f"{purpose} must process pictures: call apply(..., processor=...)")
-        if self.pixel_names() != ["pixel_values"]:
-            raise UnsupportedError(f"{purpose} needs pixel_values of still pictures, and no video")
-        given = self.inputs["pixel_values"]
-        own = self._process(pictures).to(given)
-        self.pictures_match = own.shape == given.shape and torch.allclose(own, given, atol=0.05)
-        if not self.pictures_match:
             raise ValueError(
-                "images= does not give this call's pixel_values: pass the same pictures, and set "
-                "options such as do_image_splitting on processor.image_processor, not per call"
+                "this method needs the source pictures: call generate(..., images=...)"
+            )
+        if not hasattr(self.processor, "image_processor"):
+            raise ValueError("this method must process pictures: call apply(..., processor=...)")
+        self._check_stills()
+        counts = self.visual_tokens().sum(1).tolist()
+        return pictures.Sources(self.processor, self.model.config, self.inputs, self.images, counts)
+
+    def pictures_by_prompt(self) -> list[list[Any]]:
+        return self._sources.by_prompt
+
+    def with_pictures(self, pictures: Sequence[Any]) -> dict[str, Any]:
+        return {**self.inputs, "pixel_values": self._sources.pixels_of(pictures)}
+
+    def with_pixels(self, change: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+        if not self.pixel_names:
+            raise UnsupportedError("this method needs pixel_values to change")
+        changed = {name: pictures.changed(self.inputs, name, change) for name in self.pixel_names}
+        return {**self.inputs, **changed}
+
+    def questions(self) -> list[str]:
+        def text(ids: Any) -> str:
+            return " ".join(self._decoded([ids])[0].split())
+
+        before = after = ""
+        if getattr(self.processor, "chat_template", None):
+            turn = {"role": "user", "content": [{"type": "text", "text": _PLACEHOLDER}]}
+            framed = self.processor.apply_chat_template([turn], add_generation_prompt=True)
+            before, _, after = text(self.tokenizer.encode(framed)).partition(_PLACEHOLDER)
+        rows = zip(self.inputs["input_ids"], self.visual_tokens(), strict=True)
+        whole = (text(ids[~visual].tolist()) for ids, visual in rows)
+        return [
+            one.removeprefix(before.strip()).removesuffix(after.strip()).strip() for one in whole
+        ]
+
+    def plain_answers(self, max_new_tokens: int) -> list[str]:
+        assert self.generate_plainly is not None
+        sequences = self.generate_plainly(self.inputs, self.layout, max_new_tokens)
+        start = self.inputs["input_ids"].shape[1] if "input_ids" in self.inputs else 0
+        return [text.strip() for text in self._decoded(sequences[:, start:].tolist())]
+
+    def patch_attention(self, inputs: dict[str, Any], layer: int, or_next_global: bool) -> Tensor:
+        self._check_stills()
+        tower = Tower(self.model)
+        layer = tower.global_layer(layer) if or_next_global else layer
+        return self._placed(tower.attention(inputs, layer))
+
+    def patch_pixels(self, inputs: dict[str, Any]) -> Tensor:
+        return self._placed(Tower(self.model).pixel_means(inputs))
+
+    def helper(self, name: str) -> tuple[Any, Any]:
+        return loading.helper(name, self.device)
+
+    def _decoded(self, rows: list[list[int]]) -> list[str]:
+        if self.tokenizer is None:
+            raise ValueError("this method reads text: call apply(..., processor=...)")
+        return list(self.tokenizer.batch_decode(rows, skip_special_tokens=True))
+
+    def _check_stills(self) -> None:
+        if self.pixel_names != ["pixel_values"]:
+            raise UnsupportedError(
+                "this method needs pixel_values of still pictures, and no video; EnAR takes a "
+                "video's tokens as tokens="
             )
 
-    def _process(self, pictures: list[Any]) -> Tensor:
-        remaining = iter(pictures)
-
-        def nested_like(images: Any) -> Any:
-            is_list = isinstance(images, list | tuple)
-            return [nested_like(item) for item in images] if is_list else next(remaining)
-
-        images = nested_like(self.images)
-        rows = len(self.inputs["pixel_values"])
-        if self.inputs["pixel_values"].ndim == 5 and len(pictures) == rows > 1:
-            images = [[picture] for picture in pictures]  # Idefics3 takes a flat list as one row
-        return self.processor.image_processor(images=images, return_tensors="pt")["pixel_values"]
-
-
-def _flatten(images: Any) -> list[Any]:
-    if not isinstance(images, list | tuple):
-        return [images]
-    return [picture for item in images for picture in _flatten(item)]
+    def _placed(self, values: Tensor) -> Tensor:
+        visual = self.visual_tokens().cpu()
+        if int(visual.sum()) != len(values):
+            raise UnsupportedError(
+                f"the prompt has {int(visual.sum())} visual tokens but the patches make "
+                f"{len(values)}; choose the tokens yourself, with tokens="
+            )
+        return torch.full(visual.shape, torch.nan).masked_scatter(visual, values)

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from ..layout import Role, TokenLayout
-from .anatomy import CACHE
-from .method import UnsupportedError
+from ..methods.method import UnsupportedError
 from .tokens import is_visual
 
 _MEMORY = "attnreal_roles"  # the attribute in which a cache keeps its roles
@@ -18,17 +17,19 @@ _MEMORY = "attnreal_roles"  # the attribute in which a cache keeps its roles
 class _Memory(NamedTuple):
     roles: Tensor  # of the cached tokens
     uncached: Tensor  # the answer's last tokens, which were never fed or were cropped
+    marks: Tensor  # by which the cache's rows are known again
 
 
 def of_prompt(
     config: Any,
     input_ids: Tensor,
     model_kwargs: dict[str, Any],
+    cache: Any,
     length: int | None,
     explicit: TokenLayout | None,
 ) -> TokenLayout:
     """`length` counts cached positions too, where the caller's mask says so."""
-    embeds, cache = model_kwargs.get("inputs_embeds"), model_kwargs.get(CACHE)
+    embeds = model_kwargs.get("inputs_embeds")
     batch, given = (input_ids if embeds is None else embeds).shape[:2]
     length = length or given
     if explicit is not None:
@@ -54,8 +55,8 @@ def of_prompt(
 def _with_earlier_turns(roles: Tensor, input_ids: Tensor, length: int, cache: Any) -> Tensor:
     unseen = length - roles.shape[1]  # cached positions whose ids were left out
     cached = 0 if cache is None else int(cache.get_seq_length())
-    memory: _Memory | None = getattr(cache, _MEMORY, None)
-    if memory is None or not cached or len(memory.roles) % len(roles):
+    memory = _recall(cache) if cached else None
+    if memory is None or len(memory.roles) % len(roles):
         if unseen:
             raise UnsupportedError(
                 "the cache does not say what its tokens were: pass the whole conversation's "
@@ -83,8 +84,44 @@ def remember(cache: Any, layout: TokenLayout, answers: Tensor, lengths: list[int
     What the cache holds of an answer past its entry in `lengths` was taken back, and is hidden.
     """
     rows, cached = len(answers), int(cache.get_seq_length())
-    if answers.shape[1] and rows % layout.batch == 0:
+    marks = _marks(cache)
+    if (
+        answers.shape[1]
+        and rows % layout.batch == 0
+        and marks is not None
+        and len(marks) % rows == 0
+    ):
         roles = layout.key_roles(cached, rows).to(answers.device)
         places = torch.arange(cached, device=answers.device) - layout.length
         roles = torch.where(places < answers.new_tensor(lengths)[:, None], roles, Role.HIDDEN)
-        setattr(cache, _MEMORY, _Memory(roles, answers[:, cached - layout.length :].clone()))
+        beams = len(marks) // rows  # some may not have been returned
+        parts = (roles, answers[:, cached - layout.length :])
+        setattr(cache, _MEMORY, _Memory(*(one.repeat_interleave(beams, 0) for one in parts), marks))  # type: ignore[call-arg]
+
+
+def _marks(cache: Any) -> Tensor | None:
+    """`[rows, keys]`: one number of each key, in a layer that has seen the whole of its row."""
+    layers = [one for one in cache.layers if hasattr(one, "is_sliding") and one.is_initialized]
+    if not layers:
+        return None
+    layer = ([one for one in layers if not one.is_sliding] or layers)[-1]
+    keys = layer.keys
+    if keys.ndim < 4:  # quantized, with nothing left over
+        return keys.new_empty((layer.batch_size if hasattr(layer, "batch_size") else 1, 0))
+    return keys[:, 0, : int(layer.get_seq_length()), 0].float().nan_to_num().cpu()
+
+
+def _recall(cache: Any) -> _Memory | None:
+    """The memory for the rows as they now stand: users select, reorder, repeat and crop them."""
+    memory: _Memory | None = getattr(cache, _MEMORY, None)
+    marks = None if memory is None else _marks(cache)
+    if memory is None or marks is None:
+        return None
+    length = min(marks.shape[1], memory.marks.shape[1])
+    is_same = (marks[:, None, :length] == memory.marks[:, :length]).all(2)
+    if not is_same.any(1).all():  # it was filled again by somebody else
+        return None
+    if is_same.shape[0] == is_same.shape[1] and is_same.diagonal().all():
+        return memory
+    index = is_same.byte().argmax(1)
+    return _Memory(*(part[index.to(part.device)] for part in memory))

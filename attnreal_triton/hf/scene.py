@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..layout import TokenLayout
-from .method import Rule, UnsupportedError
+from ..methods.method import Rule, UnsupportedError
 
 
 class Scene(NamedTuple):
@@ -38,12 +38,6 @@ class Scene(NamedTuple):
             changes=torch.tensor(changes, device=device),
         )
 
-    def only(self, is_kept: Tensor) -> Scene:
-        """The scene of these rows, which are those of whole prompts."""
-        layout = self.layout.rows(is_kept.view(self.layout.batch, -1)[:, 0])
-        rules = rules_for_rows(self.rules, is_kept, len(is_kept), is_kept.device)
-        return self._replace(layout=layout, rules=rules)
-
 
 def rules_for_rows(rules: list[Rule], index: Tensor, count: int, device: Any) -> list[Rule]:
     """Each row takes value `index[row]` of every per-sequence setting, which must have `count`."""
@@ -70,7 +64,9 @@ def rules_for_branches(main: list[Rule], second: list[Rule], is_second: Tensor) 
     """Each row under the rules of its own branch."""
 
     def either(own: float | Tensor, other: float | Tensor) -> float | Tensor:
-        is_same = not isinstance(own, Tensor) and not isinstance(other, Tensor) and own == other
+        is_same = own is other or (
+            not isinstance(own, Tensor) and not isinstance(other, Tensor) and own == other
+        )
         return own if is_same else torch.where(is_second, other, own).float()
 
     def merged(own: Rule, other: Rule) -> Rule:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .method import UnsupportedError
+from ..methods.method import UnsupportedError
 
 
 def visual_token_ids(config: Any) -> list[int]:

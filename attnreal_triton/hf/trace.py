@@ -28,7 +28,6 @@ class Trace:
 
     def __init__(self) -> None:
         self._steps: dict[int, dict[int, _Entry]] = {}
-        self.rows: Tensor | slice = slice(None)  # the main branch's
 
     @property
     def before(self) -> Tensor:
@@ -63,16 +62,21 @@ class Trace:
         batch = max(step.shape[1] for step in steps)  # a shared prompt ran once for its sequences
         return torch.stack([step.repeat_interleave(batch // step.shape[1], 1) for step in steps])
 
+    def truncate(self, steps: int) -> None:
+        while self._steps and next(reversed(self._steps)) >= steps:
+            self._steps.popitem()
+
     @torch.no_grad()
-    def record(self, layer: int, end: int, call: Call, layout: TokenLayout) -> None:
+    def record(
+        self, layer: int, end: int, call: Call, layout: TokenLayout, rows: Tensor | slice
+    ) -> None:
         """Note the queries of `call`, the last of which is at position `end - 1`."""
-        call, queries = call.unshared(), call.query.shape[2]
+        queries = call.query.shape[2]
         first_output, lost = layout.bounds.first_output, end - call.total_keys
         if call.key_lengths is not None:
             end, lost = int(call.key_lengths[0]), 0
         first_step = end - queries - (first_output - 1)
-        while self._steps and next(reversed(self._steps)) >= first_step + queries:
-            self._steps.popitem()  # drafts that were rejected
+        self.truncate(first_step + queries)  # drafts that were rejected
         for start, stop in query_blocks(queries):
             found = eager.weights(call, start, stop)
             is_role = torch.nn.functional.one_hot(found.roles[:, 0].long(), len(Role))[:, 0].float()
@@ -81,8 +85,7 @@ class Trace:
             beyond = call.total_keys - found.sinks.shape[3]
             sinks = torch.nn.functional.pad(found.sinks.float().mean(1), (lost, beyond))
             parts = [
-                part[self.rows].cpu()
-                for part in (before, after, moved, sinks[..., first_output:end])
+                part[rows].cpu() for part in (before, after, moved, sinks[..., first_output:end])
             ]
             for row in range(stop - start):
                 entry = _Entry(*(part[:, row] for part in parts))

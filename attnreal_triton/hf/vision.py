@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from ..methods.method import UnsupportedError
 from ..ops.call import query_blocks
-from .method import UnsupportedError
 
 _TAP = "attnreal_tap"
 _one_reader = threading.Lock()

@@ -10,9 +10,27 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from .method import Ending
+from ..methods.method import Ending
+from . import loading
 
 DTYPES = ("float32", "bfloat16", "float16")
+
+
+def quieten(keeps_bars: bool) -> None:
+    transformers.logging.set_verbosity_error()
+    if not keeps_bars:
+        transformers.logging.disable_progress_bar()
+
+
+def safe_dtype(device: torch.device, saved: torch.dtype | None) -> str:
+    """Half precision on an accelerator, but float16 only for a model saved so: others overflow."""
+    if device.type == "cpu":
+        return "float32"
+    if device.type == "cuda" and torch.cuda.is_bf16_supported(False):
+        return "bfloat16"
+    if device.type == "mps" and torch.backends.mps.is_macos_or_newer(14, 0):
+        return "bfloat16"
+    return "float16" if saved == torch.float16 else "float32"
 
 
 class Answer(NamedTuple):
@@ -39,20 +57,15 @@ class VLM:
     ) -> VLM:
         """By hub name or folder, on the best device. `tiles=False` shows a picture as one tile."""
         target = torch.device(device or torch.accelerator.current_accelerator(True) or "cpu")
-        if dtype is None:
-            is_modern = target.type == "cuda" and torch.cuda.is_bf16_supported(False)
-            dtype = "float32" if target.type == "cpu" else "bfloat16" if is_modern else "float16"
-        if dtype not in DTYPES:
+        if dtype is not None and dtype not in DTYPES:
             raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
         source = {"revision": revision, "trust_remote_code": False}
-        try:
+        with loading.explained("the vision-language model", name):
+            saved = transformers.AutoConfig.from_pretrained(name, **source).dtype
             model = transformers.AutoModelForImageTextToText.from_pretrained(
-                name, dtype=dtype, use_safetensors=True, **source
+                name, dtype=dtype or safe_dtype(target, saved), use_safetensors=True, **source
             )
             processor = transformers.AutoProcessor.from_pretrained(name, **source)
-        except (OSError, ValueError) as error:
-            reason = str(error).strip().splitlines()[0]
-            raise OSError(f"cannot load the vision-language model {name!r}: {reason}") from error
         processor.tokenizer.padding_side = "left"
         if not tiles:
             if not hasattr(processor.image_processor, "do_image_splitting"):

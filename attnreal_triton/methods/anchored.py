@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ..hf.branches import Branch
-from ..hf.method import Method, NextToken, Rule, TwoBranchMethod
-from ..hf.request import Request
-from ..ops import checks
 from .attnreal import AttnReal, Setting
 from .loop_guard import READING
+from .method import Branch, Method, NextToken
+from .request import Request
+from .settings import layer_numbers, per_prompt, setting
 from .vocabulary import vocabulary_of
 
 CANDIDATES = 10
 PHRASE = 4  # tokens
 
 
-@dataclass(frozen=True)
-class Anchored(TwoBranchMethod):
+class Anchored(Method):
     """An AttnReal row ranks the words that a stock row finds plausible. Both get the same tokens.
 
     Numbers, structured output and text that is being read stay as the stock row gives them.
@@ -36,29 +33,17 @@ class Anchored(TwoBranchMethod):
             SmolVLM-256M every lower one failed the harm check.
     """
 
-    alpha: Setting = 0.8
-    threshold: Setting = 1.0
-    layers: Iterable[int] | None = None
-    strength: float = 1.0
-    plausibility: float = 0.03
-    reading: float = READING
-    one_row_alpha: float = 1.0
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self._attnreal()).items():
-            object.__setattr__(self, name, value)
-        checks.number("strength", self.strength, 1e6, "between 0 and 1e6")
-        for name in ("plausibility", "reading", "one_row_alpha"):
-            checks.number(name, getattr(self, name), 1, "between 0 and 1")
-
-    def _attnreal(self) -> AttnReal:
-        return AttnReal(self.alpha, self.threshold, self.layers)
+    alpha: Setting = per_prompt("alpha", 0.8)
+    threshold: Setting = per_prompt("threshold", 1.0)
+    layers: Iterable[int] | None = layer_numbers()
+    strength: float = setting(1.0)
+    plausibility: float = setting(0.03, high=1)
+    reading: float = setting(READING, high=1)
+    one_row_alpha: float = setting(1.0, high=1)
 
     def second_branch(self, request: Request) -> Branch | None:
-        return None if request.tokenizer is None else Branch()
-
-    def second_rules(self, rules: list[Rule]) -> list[Rule]:
-        return self._attnreal().rules(rules)
+        own = AttnReal(self.alpha, self.threshold, self.layers)
+        return None if request.tokenizer is None else Branch(methods=[own])
 
     def one_row(self) -> Method:
         return AttnReal(self.one_row_alpha)

@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from numbers import Integral
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..hf.method import Method, Rule, chosen_layers
-from ..ops import checks
+from .method import Method, Rule, chosen_layers
+from .settings import layer_numbers, per_prompt
 
 Setting = float | Sequence[float] | Tensor
 
 
-@dataclass(frozen=True)
 class AttnReal(Method):
     """Output tokens with over `threshold` times the mean attention keep `alpha` of it.
 
@@ -24,14 +20,9 @@ class AttnReal(Method):
     names the decoder layers to act in, from 0; None means all.
     """
 
-    alpha: Setting = 0.9
-    threshold: Setting = 1.0
-    layers: Iterable[int] | None = None
-
-    def __post_init__(self) -> None:
-        for name in ("alpha", "threshold"):
-            object.__setattr__(self, name, _checked(name, getattr(self, name)))
-        object.__setattr__(self, "layers", checked_layers(self.layers))
+    alpha: Setting = per_prompt("alpha", 0.9)
+    threshold: Setting = per_prompt("threshold", 1.0)
+    layers: Iterable[int] | None = layer_numbers()
 
     def rules(self, rules: list[Rule]) -> list[Rule]:
         layers = chosen_layers(self.layers, len(rules))
@@ -45,20 +36,3 @@ class AttnReal(Method):
             rule._replace(alpha=alpha, threshold=threshold) if layer in layers else rule
             for layer, rule in enumerate(rules)
         ]
-
-
-def _checked(name: str, setting: Any) -> float | tuple[float, ...]:
-    if hasattr(setting, "tolist"):
-        setting = setting.tolist()
-    if isinstance(setting, list | tuple) and setting:
-        return tuple(checks.setting(name, value) for value in setting)
-    return checks.setting(name, setting)
-
-
-def checked_layers(layers: Any) -> tuple[int, ...] | None:
-    if layers is None:
-        return None
-    numbers = tuple(layers) if isinstance(layers, Iterable) else ()
-    if not numbers or not all(isinstance(layer, Integral) for layer in numbers):
-        raise ValueError(f"layers must be layer numbers such as range(10), or None; got {layers!r}")
-    return tuple(map(int, numbers))

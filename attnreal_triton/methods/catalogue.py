@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import warnings
 from collections.abc import Sequence
@@ -10,26 +9,29 @@ from pathlib import Path
 from typing import Any
 
 from .. import files
-from ..hf.cast import in_one_row
-from ..hf.method import Method
+from . import plugins, settings
+from .agla import AGLA
 from .anchored import Anchored
 from .attnreal import AttnReal
-from .enar import Attend, EnAR, Envision
+from .degf import DeGF
+from .dola import DoLa
+from .enar import EnAR
 from .loop_guard import LoopGuard
 from .m3id import M3ID
+from .method import Method
+from .opera import OPERA
 from .pai import PAI
 from .ritual import RITUAL
 from .vcd import VCD
 
-METHODS: dict[str, Any] = {
+METHODS: dict[str, type[Method]] = {
     "anchored": Anchored, "attnreal": AttnReal, "guard": LoopGuard, "enar": EnAR,
     "vcd": VCD, "m3id": M3ID, "pai": PAI, "ritual": RITUAL,
+    "dola": DoLa, "opera": OPERA, "degf": DeGF, "agla": AGLA,
 }  # fmt: skip
 NAMES = ("none", "default", "one-row", *METHODS)
-_STAGES: dict[str, Any] = {
-    "envision": Envision,
-    "attend": Attend,
-}  # EnAR's, whose settings are flat
+# Raised when a method's answers change under the same settings, so that no run mixes the two.
+REVISIONS = dict.fromkeys(("enar", "vcd", "m3id", "pai", "ritual"), 2)
 _FORMAT, _VERSION = "attnreal-settings", 1
 
 # docs/results.md has the measurements. CAUTIOUS passed the tuning pages on both models.
@@ -45,93 +47,81 @@ def recommended(model_name: str) -> tuple[Method, ...]:
     return CALIBRATED.get(Path(model_name).name, CAUTIOUS)
 
 
-def build(name: str, settings: dict[str, Any]) -> Method:
-    if name not in METHODS:
-        raise ValueError(f"unknown method {name!r}; choose from {', '.join(NAMES)}")
-    if unknown := set(settings) - setting_names(name):
-        known = ", ".join(sorted(setting_names(name)))
-        raise ValueError(f"{name} has no setting {min(unknown)!r}; it has {known}")
+def kind_of(name: str, may_import: bool = False) -> type[Method]:
+    kind = METHODS.get(name) or plugins.find(name, may_import)
+    if kind is None:
+        known = ", ".join([*NAMES, *plugins.registered()])
+        raise ValueError(f"unknown method {name!r}; choose from {known}, or give FILE.py:CLASS")
+    return kind
 
-    def made(kind: Any, **parts: Any) -> Any:
-        return kind(
-            **{key: value for key, value in settings.items() if key in _fields(kind)}, **parts
+
+def name_of(kind: type[Method]) -> str:
+    return next((name for name, own in METHODS.items() if own is kind), "") or plugins.name_of(kind)
+
+
+def build(name: str, values: dict[str, Any]) -> Method:
+    kind = kind_of(name)
+    known = settings.setting_fields(kind)
+    if unknown := values.keys() - known:
+        raise ValueError(
+            f"{name} has no setting {min(unknown)!r}; it has {', '.join(sorted(known))}"
         )
-
-    stages = {key: made(kind) for key, kind in _STAGES.items()} if name == "enar" else {}
-    return made(METHODS[name], **stages)
-
-
-def setting_names(name: str) -> set[str]:
-    kinds = [METHODS[name], *(_STAGES.values() if name == "enar" else ())]
-    return (
-        {field for kind in kinds for field in _fields(kind)}
-        - {*_STAGES, "region"}
-        - ({"tokens"} if name == "enar" else set())
-    )
+    return settings.built(kind, values)
 
 
 def parse(
     recipes: Sequence[str], assignments: Sequence[str], model_name: str
 ) -> list[tuple[Method, ...]]:
-    """Recipes such as "attnreal+guard", under assignments such as "alpha=0.8" or "vcd.seed=1"."""
-    settings = {}
+    """Recipes such as "attnreal+guard", under assignments such as "alpha=0.8" or "vcd.seed=1".
+
+    The user typed these, so a method that they name by path is imported.
+    """
+    texts = {}
     for assignment in assignments:
-        key, equals, value = assignment.partition("=")
+        key, equals, text = assignment.partition("=")
         if not equals:
             raise ValueError(
                 f"a setting looks like alpha=0.8 or vcd.strength=0.5, not {assignment!r}"
             )
-        settings[key] = parse_layers(value) if key.endswith("layers") else _parse_value(value)
-    unused, parsed = set(settings), []
+        texts[key] = text
+    unused, parsed = set(texts), []
     for recipe in recipes:
         methods: list[Method] = []
         for name in recipe.split("+"):
             if name in ("none", "default", "one-row"):
                 default = () if name == "none" else recommended(model_name)
-                methods += in_one_row(default) if name == "one-row" else default
+                methods += [one.one_row() if name == "one-row" else one for one in default]
                 continue
-            own = {}
-            for field in setting_names(name) if name in METHODS else ():
-                for key in (field, f"{name}.{field}"):
-                    if key in settings:
-                        own[field] = settings[key]
+            kind, own = kind_of(name, may_import=True), {}
+            for setting, field in settings.setting_fields(kind).items():
+                for key in (setting, f"{name}.{setting}", f"{kind.__name__}.{setting}"):
+                    if key in texts:
+                        own[setting] = settings.parsed(field, texts[key])
                         unused.discard(key)
-            methods.append(build(name, own))
+            methods.append(settings.built(kind, own))
         parsed.append(tuple(methods))
     if unused:
         raise ValueError(f"no method in {', '.join(recipes)} has the setting {min(unused)!r}")
     return parsed
 
 
-def parse_layers(text: str) -> list[int] | None:
-    """ "all", one layer, or a range such as "0-9" that includes both ends."""
-    if text == "all":
-        return None
-    first, _, last = text.partition("-")
-    if not (first.isdecimal() and (last or first).isdecimal()) or int(last or first) > 10_000:
-        raise ValueError(f"layers look like all, 5 or 0-9, not {text!r}")
-    return list(range(int(first), int(last or first) + 1))
-
-
 def describe(methods: Sequence[Method]) -> list[dict[str, Any]]:
     """The methods as JSON values."""
-    described = []
-    for method in methods:
-        name = next((name for name, kind in METHODS.items() if type(method) is kind), None)
-        if name is None or (
-            isinstance(method, EnAR) and (method.tokens is not None or method.region is not None)
-        ):
-            raise ValueError(
-                f"{type(method).__name__} with these settings cannot be written to a file"
-            )
-        parts = [method, *(getattr(method, key) for key in _STAGES if hasattr(method, key))]
-        values = {key: getattr(part, key) for part in parts for key in _fields(part)}
-        own = {key: value for key, value in values.items() if key in setting_names(name)}
-        described.append(json.loads(json.dumps({"name": name, **own})))
-    return described
+    described = [{"name": name_of(type(one)), **settings.values_of(one)} for one in methods]
+    return json.loads(json.dumps(described))
 
 
-def save_settings(path: files.PathLike, methods: Sequence[Method], model_name: str) -> None:
+def revisions(methods: Sequence[Method]) -> dict[str, int | str]:
+    """What tells a method from an earlier one of its name: a number, or a hash of a user's file."""
+    kinds = {name_of(type(method)): type(method) for method in methods}
+    return {
+        name: REVISIONS.get(name, 1) if name in METHODS else plugins.fingerprint(kind)
+        for name, kind in kinds.items()
+    }
+
+
+def save_settings(path: files.PathLike, methods: Sequence[Method], model_name: str = "") -> None:
+    """Write a file for `apply(settings=)` and `--settings`. On other models it then warns."""
     content = {
         "format": _FORMAT,
         "version": _VERSION,
@@ -142,10 +132,12 @@ def save_settings(path: files.PathLike, methods: Sequence[Method], model_name: s
 
 
 def load_settings(path: files.PathLike, model_name: str | None = None) -> tuple[Method, ...]:
-    """The methods in a file that `attnreal calibrate` wrote, to be used on `model_name`."""
+    """The methods in a settings file, to be used on `model_name`."""
     content = files.read_versioned(path, _FORMAT, _VERSION)
     entries, tuned_for = content.get("methods"), content.get("model")
-    if not entries or not all(isinstance(entry, dict) and "name" in entry for entry in entries):
+    if not entries or not all(
+        isinstance(entry, dict) and isinstance(entry.get("name"), str) for entry in entries
+    ):
         raise ValueError(f'{path} must list "methods", each with a "name"')
     if model_name is not None and tuned_for and Path(tuned_for).name != Path(model_name).name:
         warnings.warn(
@@ -157,22 +149,8 @@ def load_settings(path: files.PathLike, model_name: str | None = None) -> tuple[
 
 
 def rebuilt(described: Sequence[dict[str, Any]]) -> tuple[Method, ...]:
-    """The reverse of `describe`."""
+    """The reverse of `describe`. It imports nothing by path."""
     return tuple(
         build(entry["name"], {key: value for key, value in entry.items() if key != "name"})
         for entry in described
     )
-
-
-def _fields(kind: Any) -> list[str]:
-    return [field.name for field in dataclasses.fields(kind)]
-
-
-def _parse_value(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError:
-        try:
-            return float(text)  # JSON has no ".5" or "inf"
-        except ValueError:
-            return text

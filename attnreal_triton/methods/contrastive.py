@@ -1,48 +1,41 @@
-"""What the two-branch methods have in common."""
+"""What the methods that decode against other logits have in common."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, fields
 
 from torch import Tensor
 
-from ..hf.method import NextToken, TwoBranchMethod
-from ..hf.request import Request
-from ..ops import checks
+from .method import Method, NextToken
+from .request import Request
+from .settings import setting
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class Contrastive(TwoBranchMethod):
-    """Decodes from `(1 + strength) * main - strength * second`.
+class Contrastive(Method, keyword_only=True):
+    """Decodes from `(1 + strength) * main - strength * second`. Override `second_branch`.
 
-    Only tokens with at least `plausibility` times the main branch's top probability are kept.
+    Only tokens with at least `plausibility` times the top probability are kept, by the main
+    branch's scores after the user's bans, biases and penalties.
     """
 
-    strength: float = 1.0
-    plausibility: float = 0.1
-
-    def __post_init__(self) -> None:
-        checks.number("plausibility", self.plausibility, 1, "between 0 and 1")
-        for field in fields(self):
-            if field.type == "float":
-                checks.number(field.name, getattr(self, field.name), 1e6, "between 0 and 1e6")
-
-    def weight(self, step: int) -> float:
-        return self.strength
+    strength: float = setting(1.0)
+    plausibility: float = setting(0.1, high=1)
 
     def combine(self, main: Tensor, second: Tensor, step: int) -> Tensor:
-        return main + self.weight(step) * (main - second)
+        return main + self.strength * (main - second)
 
     def choose(self, request: Request, token: NextToken) -> Tensor:
-        """The plausibility cut-off, among the tokens that generation's own bans have left."""
-        scores = token.scores
         if not self.plausibility:
-            return scores
-        main = token.main.masked_fill(scores == -math.inf, -math.inf)
-        floor = main.amax(-1, keepdim=True) + math.log(self.plausibility)
-        kept = scores.masked_fill(main < floor, -math.inf)
-        if (request.config.num_beams or 1) > 1:  # beams add up log-probabilities
-            lost = scores.logsumexp(-1, keepdim=True) - kept.logsumexp(-1, keepdim=True)
-            kept += lost.nan_to_num(0)
-        return kept
+            return token.scores
+        floor = token.allowed.amax(-1, keepdim=True) + math.log(self.plausibility)
+        return token.scores.masked_fill(token.allowed < floor, -math.inf)
+
+
+def divergence(log_p: Tensor, log_q: Tensor) -> Tensor:
+    """`(KL(m, p) + KL(m, q)) / 2` for `m = (p + q) / 2`, over the last axis.
+
+    The papers of DoLa and DeGF say Jensen-Shannon, which has each KL the other way round. Their
+    code has this, and DeGF's threshold belongs to it.
+    """
+    mean = (log_p.exp() + log_q.exp()).mul_(0.5).clamp_(min=1e-37)
+    return mean.log().sub_(log_p, alpha=0.5).sub_(log_q, alpha=0.5).mul_(mean).sum(-1)

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..hf.method import GOES_ON, Answers, Guard, Method
-from ..hf.request import Request
-from ..ops import checks
+from .method import GOES_ON, Answers, Guard, Method
+from .request import Request
 from .sentences import Sentences
+from .settings import setting
 from .vocabulary import vocabulary_of
 
 SHORTEST_SENTENCE = 4  # words; "Yes." and short labels may come again
@@ -20,7 +20,6 @@ FEWEST_TOKENS = 5
 READING = 0.7  # a model that copies text is at least this sure of a token, in the geometric mean
 
 
-@dataclass(frozen=True)
 class LoopGuard(Method):
     """Ends an answer before a repeat that the model doubts, and lets a likely one go on.
 
@@ -30,15 +29,8 @@ class LoopGuard(Method):
     cycles are caught.
     """
 
-    tokens: int = 16
-    likely: float = 0.2
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.tokens, int) or self.tokens < FEWEST_TOKENS:
-            raise ValueError(f"tokens must be a whole number from {FEWEST_TOKENS}")
-        checks.number("likely", self.likely, 1, "above 0 and at most 1")
-        if not self.likely:
-            raise ValueError("likely must be above 0 and at most 1, not 0")
+    tokens: int = setting(16, FEWEST_TOKENS)
+    likely: float = setting(0.2, high=1, above=True)
 
     def guard(self, request: Request) -> Guard:
         return _Guard(self, request.tokenizer)

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 
-from ..hf.branches import Branch, WithoutImage
-from ..hf.request import Request
+from torch import Tensor
+
 from .contrastive import Contrastive
+from .method import Branch
+from .request import Request
+from .settings import setting
 
 LARGEST_EXPONENT = 60  # far past the point where the contrast alone decides, and safe in float32
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
 class M3ID(Contrastive):
     """The contrast has weight `strength * (exp(growth * step) - 1)`."""
 
-    growth: float = 0.02
+    growth: float = setting(0.02)
 
     def second_branch(self, request: Request) -> Branch:
-        return WithoutImage()
+        return Branch(without_image=True)
 
-    def weight(self, step: int) -> float:
-        return self.strength * math.expm1(min(self.growth * step, LARGEST_EXPONENT))
+    def combine(self, main: Tensor, second: Tensor, step: int) -> Tensor:
+        weight = self.strength * math.expm1(min(self.growth * step, LARGEST_EXPONENT))
+        return main + weight * (main - second)

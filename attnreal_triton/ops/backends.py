@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import importlib.util
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -58,15 +57,19 @@ def _cpu_obstacle(call: Call) -> str | None:
     return _kernel_obstacle(call) if call.query.is_cpu else f"tensors on {call.query.device}"
 
 
-def _kernel(package: str) -> Callable[[Call], Plan]:
-    """Triton and Numba are slow to import, so each waits for its first call."""
+# Triton and Numba are slow to import, so each waits for its first call.
+@functools.cache
+def _triton() -> Any:
+    with building():
+        from .triton_kernels import launch
+    return launch
 
-    @functools.cache
-    def load() -> Any:
-        with building():
-            return importlib.import_module(f"{__package__}.{package}.launch")
 
-    return lambda call: load().plan(call)
+@functools.cache
+def _numba() -> Any:
+    with building():
+        from .cpu_kernel import launch
+    return launch
 
 
 def in_pytorch(attend: Callable[[Call], Tensor], call: Call) -> Plan:
@@ -83,8 +86,10 @@ def _run_in_pytorch(attend: Callable[[Call], Tensor], call: Call, layer: Layer) 
 
 
 BACKENDS = {
-    "triton": Backend(_triton_obstacle, lambda call: call.query.is_cuda, _kernel("triton_kernels")),
-    "cpu": Backend(_cpu_obstacle, lambda call: call.query.is_cpu, _kernel("cpu_kernel")),
+    "triton": Backend(
+        _triton_obstacle, lambda call: call.query.is_cuda, lambda call: _triton().plan(call)
+    ),
+    "cpu": Backend(_cpu_obstacle, lambda call: call.query.is_cpu, lambda call: _numba().plan(call)),
     "torch": Backend(
         lambda _: None, lambda _: True, functools.partial(in_pytorch, torch_path.attend)
     ),

@@ -20,17 +20,26 @@ class Weights(NamedTuple):
 
 
 def weights(call: Call, start: int, stop: int) -> Weights:
-    """The weights of the queries `start:stop`, on the keys within their reach. No prefix."""
+    """The weights of the queries `start:stop`, on the keys within their reach."""
     dtype, keys = torch.promote_types(call.query.dtype, torch.float32), call.reach(stop)
     roles, in_use = call.keys_in_use(keys)
     visible, bias = call.visibility(in_use, start, stop)
-    key = call.in_use(call.key, keys).to(dtype)
-    scores = grouped_matmul(call.query[:, :, start:stop].to(dtype), key.mT) * call.scale
+    scores = _products(call, call.query[:, :, start:stop].to(dtype), keys) * call.scale
     scores = reference.adjust_scores(scores, roles, bias, call.softcap, call.visual_boost)
     before = reference.softmax(scores, visible, call.sink_logits)
     sinks = reference.find_sinks(before, roles, visible, per_row(call.threshold))
     after = reference.reallocate(before, roles, visible, per_row(call.alpha), sinks)
     return Weights(before, after, sinks, roles, visible)
+
+
+def _products(call: Call, query: Tensor, keys: int) -> Tensor:
+    """`q.k` for the first `keys` keys. A prefix is not copied for its sequences."""
+    if call.prefix_key is None:
+        return grouped_matmul(query, call.in_use(call.key, keys).to(query.dtype).mT)
+    together = query.unflatten(0, (len(call.prefix_key), -1)).transpose(1, 2)
+    shared = grouped_matmul(together.flatten(2, 3), call.prefix_key.to(query.dtype).mT)
+    shared = shared.unflatten(2, together.shape[2:4]).transpose(1, 2).flatten(0, 1)
+    return torch.cat([shared, grouped_matmul(query, call.key.to(query.dtype).mT)], 3)[..., :keys]
 
 
 def attend_rows(call: Call, start: int, stop: int) -> Tensor:

@@ -76,7 +76,7 @@ def test_a_run_resumes_unless_its_guard_has_changed(
     (tmp_path / "run/parts/0.jsonl").write_text("\n".join(lines[:4]))
     answers.unlink()
     if "guard" in method:
-        assert "ended answers differently" in attnreal(*command, fails=True)
+        assert "guard that answered differently" in attnreal(*command, fails=True)
         assert path.read_text() == stored
     else:
         attnreal(*command)

@@ -1,7 +1,8 @@
 """A tiny random model of each family, and prompts for it."""
 
 import functools
-from types import SimpleNamespace
+import importlib.util
+import inspect
 
 import numpy
 import pytest
@@ -102,7 +103,7 @@ FAMILIES = {
     ),
     "internvl": family(
         "InternVL",
-        ("GotOcr2", {**SQUARE, "crop_to_patches": True, "max_patches": 4}),
+        ("GotOcr2", {**SQUARE, "crop_to_patches": False, "max_patches": 4}),  # as released
         "qwen3",
         VISION,
         image_seq_length=4,
@@ -202,10 +203,44 @@ model_of = functools.cache(build)
 
 @functools.cache
 def processor_of(name):
-    kind, options = FAMILIES[name][1]
-    return SimpleNamespace(
-        image_processor=getattr(transformers, f"{kind}ImageProcessor")(**options)
-    )
+    """The family's own processor class, on a tokenizer whose words are `w7` and up."""
+    family, (kind, options), _ = FAMILIES[name]
+    if family == "SmolVLM" and not importlib.util.find_spec("num2words"):
+        family = "Idefics3"  # the same for still pictures
+    processor = getattr(transformers, f"{family}Processor")
+    images = getattr(transformers, f"{kind}ImageProcessor")(**options)
+    images.image_seq_length = 16  # PaliGemma's
+    video = family if family in ("LlavaOnevision", "InternVL", "SmolVLM") else "Qwen2VL"
+    given = {
+        "image_processor": images,
+        "tokenizer": tokenizer(has_marks=name not in BLIPS),
+        "qformer_tokenizer": tokenizer(),
+        "video_processor": getattr(transformers, f"{video}VideoProcessor")(),
+        "patch_size": 4, "num_image_tokens": 16, "image_seq_length": 4, "image_seq_len": 4,
+        "num_query_tokens": 6, "num_additional_image_tokens": 1,
+        "vision_feature_select_strategy": "full" if name == "llava_onevision" else "default",
+    }  # fmt: skip
+    accepted = inspect.signature(processor.__init__).parameters
+    return processor(**{key: value for key, value in given.items() if key in accepted})
+
+
+def tokenizer(has_marks=False):
+    import tokenizers
+
+    special = ["<pad>", "<s>", "</s>", "<image>", "<video>", "<start>", "<end>"]
+    words = [*special, *(f"w{at}" for at in range(len(special), VOCABULARY)), "<unk>"]
+    numbered = {word: at for at, word in enumerate(words)}
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(numbered, "<unk>"))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    marks = {
+        "image": "<image>", "context_image": "<image>", "video": "<video>",
+        "start_image": "<start>", "boi": "<start>", "end_image": "<end>", "eoi": "<end>",
+    }  # fmt: skip
+    core.add_special_tokens(special)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", bos_token="<s>", eos_token="</s>",
+        extra_special_tokens={f"{name}_token": mark for name, mark in marks.items() if has_marks},
+    )  # fmt: skip
 
 
 def picture(seed, size=(40, 24)):
@@ -254,8 +289,9 @@ def images_of(name, rows):
 def _pixels(name, pictures):
     if not any(pictures):
         return {}
+    per_call = {"crop_to_patches": True} if name == "internvl" else {}  # its processor adds this
     inputs = processor_of(name).image_processor(
-        images=images_of(name, pictures), return_tensors="pt"
+        images=images_of(name, pictures), return_tensors="pt", **per_call
     )
     return {
         key: torch.as_tensor(value) for key, value in inputs.items() if not key.startswith("num_")

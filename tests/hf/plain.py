@@ -29,7 +29,7 @@ def _attention(module, query, key, value, mask, scaling=None, softcap=None, s_au
 
     states[module.layer_idx] = key, value
 
-    def attend(boost):
+    def attend(boost, value=value):
         return ar.scaled_dot_product_attention(
             query.double(),
             key.double(),
@@ -46,10 +46,17 @@ def _attention(module, query, key, value, mask, scaling=None, softcap=None, s_au
             visual_boost=boost,
         )
 
+    keys = torch.eye(key.shape[2], device=key.device).expand(*key.shape[:2], -1, -1)
+    _now["weights"] = lambda: attend(0, keys)
     out, last_prompt_row = attend(0), roles.shape[1] - 1
     if _now["boost"] and module.layer_idx >= 2:
         out[:, :, last_prompt_row:] = attend(_now["boost"])[:, :, last_prompt_row:]
     return out.to(query.dtype).transpose(1, 2), None
+
+
+def last_weights():
+    """`[batch, heads, queries, keys]`, of the last layer in the latest pass."""
+    return _now["weights"]()
 
 
 def _dense_mask(**options):

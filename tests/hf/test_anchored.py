@@ -1,9 +1,6 @@
 """The default: its two rows against uncached passes, and its choice against plain Python."""
 
 import math
-import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,9 +8,10 @@ from torch.testing import assert_close
 
 import attnreal_triton as ar
 from attnreal_triton.hf.anatomy import CACHE
-from attnreal_triton.hf.decoding import Decoding
-from attnreal_triton.hf.method import Answers, NextToken
+from attnreal_triton.hf.endings import Endings
 from attnreal_triton.hf.request import Request
+from attnreal_triton.hf.scoring import Logits, Scoring
+from attnreal_triton.methods.method import Answers, NextToken
 
 from ..oracle import DEVICE, O
 from . import plain
@@ -21,7 +19,7 @@ from .families import FAMILIES, ONE, OTHER, TEXT, build, model_of, picture, prom
 from .families import transformers as hf
 from .plain import SCORED
 from .test_cache import second_turn
-from .words import PROSE
+from .words import PROSE, current_run
 
 METHOD = ar.Anchored(0.3, strength=1.0, plausibility=0.1, one_row_alpha=0.6)
 PIECES = PROSE.tokenizer.pieces
@@ -105,7 +103,7 @@ def test_the_prompt_is_run_and_stored_once_for_both_rows(monkeypatch):
     model.get_decoder().norm.register_forward_hook(lambda _, __, out: seen.append(out.shape[:2]))
 
     def watch(ids, scores):
-        layer = model.attnreal._thread.run.cache.layers[0]
+        layer = current_run(model).decoding.cache.layers[0]
         stored.append((len(layer.prefix[0]), len(layer.buffers[0])))
         return scores
 
@@ -191,7 +189,7 @@ def chosen(answer, first, second, gap=0.5, sure=0.3):
     said = torch.tensor([PROSE.tokenizer.encode(answer)])
     answers = Answers(said, torch.full(said.shape, math.log(sure)), said >= 0, True)
     request = Request(None, PROSE, {}, None, config=hf.GenerationConfig(eos_token_id=2))
-    scores = METHOD.choose(request, NextToken(answers, stock, stock, moved))
+    scores = METHOD.choose(request, NextToken(answers, stock, stock, stock, moved))
     assert_close(scores.sort().values, stock.sort().values)
     return [first, second][tokens.index(scores.argmax())]
 
@@ -243,9 +241,10 @@ def test_choosing_a_token_never_reads_a_value_on_the_host():
     logits = torch.zeros((4, 96), device="meta")
     with ar.apply(model, processor=PROSE) as handle:
         request = handle._request({"num_beams": 2, "eos_token_id": 2}, None, None)
-        decoding = Decoding(request, handle._cast)
-    decoding.main = decoding.second = logits
-    assert decoding.last(answers, decoding.first(answers, logits)).shape == logits.shape
+        call = handle._call(request, handle._cast)._replace(branch=ar.Branch())
+    scoring = Scoring(call, Endings(request, call.cast))
+    scoring.logits = Logits(logits, logits, logits)
+    assert scoring.last(answers, scoring.first(answers, logits)).shape == logits.shape
 
 
 @pytest.mark.parametrize(
@@ -287,22 +286,6 @@ def test_a_decoding_loop_of_the_users_gets_one_row_and_is_told_if_it_skips_the_g
 
     with pytest.warns(UserWarning, match="no guard"):
         generate(model, inputs, METHOD, ar.LoopGuard(), custom_generate=bare)
-
-
-def test_leaving_the_block_waits_for_a_call_in_another_thread():
-    model, inputs, has_begun = build("llava"), prompt("llava", [ONE]), threading.Event()
-
-    def slow(ids, scores):
-        has_begun.set()
-        time.sleep(0.02)
-        return scores
-
-    options = {"max_new_tokens": 8, "logits_processor": [slow], **SCORED}
-    with ThreadPoolExecutor(1) as pool:
-        with ar.apply(model, METHOD, processor=PROSE):
-            future = pool.submit(model.generate, **inputs, **options)
-            assert has_begun.wait(60)
-        check(model, future.result(), [inputs])
 
 
 def test_text_alone_is_answered_as_stock():

@@ -122,7 +122,11 @@ def save_tiny_pipeline(folder):
     (folder / "merges.txt").write_text("#version: 0.2\n")
     tokenizer = transformers.CLIPTokenizer.from_pretrained(folder, model_max_length=77)
     schedule = diffusers.PNDMScheduler(
-        beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear", steps_offset=1
+        beta_start=0.00085,
+        beta_end=0.012,
+        beta_schedule="scaled_linear",
+        steps_offset=1,
+        skip_prk_steps=True,
     )
     diffusers.StableDiffusionPipeline(
         vae, transformers.CLIPTextModel(text), tokenizer, unet, schedule, None, None, None, False

@@ -160,7 +160,7 @@ def test_with_no_tokenizer_the_default_is_one_row_and_catches_cycles():
     with (
         script(model, DOG + " cat and dog" * 20),
         ar.apply(model) as handle,
-        pytest.warns(UserWarning, match="one_row_alpha is 1"),
+        pytest.warns(UserWarning, match="one-row form changes nothing"),
     ):
         sequences = model.generate(**prompt("llava", [ONE]), max_new_tokens=70)
     assert handle.methods == catalogue.CAUTIOUS and handle.endings == ["guard"]

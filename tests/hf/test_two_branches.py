@@ -1,6 +1,7 @@
 """Each two-branch method against two separate uncached passes."""
 
 import math
+import zlib
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ from .families import (
     row_for,
 )  # fmt: skip
 from .plain import SCORED
+from .words import current_run
 
 
 def every_third_visual_token(inputs):
@@ -70,13 +72,18 @@ def noised(name, row, inputs, tokens, **settings):
     for step in range(501):
         signal *= 1 - (1e-5 + (5e-3 - 1e-5) / (1 + math.exp(6 - 12 * step / 999)))
     pixels = inputs["pixel_values"]
-    noise = torch.randn(pixels.shape, generator=torch.Generator().manual_seed(0)).to(pixels)
+    parts = [pixels] if pixels.ndim == 2 else pixels.flatten(0, -4)  # a picture, or its tiles
+    seeds = (zlib.crc32(part.cpu().numpy().tobytes()) for part in parts)
+    drawn = (
+        torch.randn(parts[0].shape, generator=torch.Generator().manual_seed(seed)) for seed in seeds
+    )
+    noise = torch.stack(list(drawn)).view(pixels.shape).to(pixels)
     other = {**inputs, "pixel_values": signal**0.5 * pixels + (1 - signal) ** 0.5 * noise}
     return plain.logits(model_of(name), other, tokens, **settings)
 
 
 def transformed(name, row, inputs, tokens, **settings):
-    row = [item if isinstance(item, int) else ar.RITUAL().transformed([item])[0] for item in row]
+    row = [item if isinstance(item, int) else ar.RITUAL().transformed(item) for item in row]
     return plain.logits(model_of(name), prompt(name, [row]), tokens, **settings)
 
 
@@ -141,8 +148,7 @@ def check(name, method, rows, alpha=1.0, **options):
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("name", FAMILIES)
 def test_beams_on_a_padded_batch_with_attnreal(name, method):
-    rows = [ONE] if method == "vcd" else [ONE, OTHER]  # its noise is drawn for the whole batch
-    check(name, method, rows, alpha=0.5, num_beams=3, num_return_sequences=2)
+    check(name, method, [ONE, OTHER], alpha=0.5, num_beams=3, num_return_sequences=2)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -162,7 +168,7 @@ def test_a_text_only_row_has_nothing_to_contrast(method):
     output = generate("llava", rows, METHODS[method][0](prompt("llava", rows)))
     tokens, found = list(plain.per_sequence(output))[1]
     expected = plain.logits(model_of("llava"), prompt("llava", [[9]]), tokens)
-    assert_close(found, METHODS[method][2](expected, expected), atol=1e-3, rtol=0)
+    assert_close(found, expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -194,7 +200,7 @@ def test_mask_runs_the_image_once_and_both_branches_in_one_pass():
     sizes = []
 
     def watch(ids, scores):
-        sizes.append(model.attnreal._thread.run.cache.layers[0].nbytes)
+        sizes.append(current_run(model).decoding.cache.layers[0].nbytes)
         return scores
 
     with ar.apply(model, ar.EnAR(tokens=every_third_visual_token(inputs))) as handle:
@@ -232,7 +238,7 @@ def test_a_sweep_and_a_trace_with_a_second_branch():
     ("method", "options", "message"),
     [
         (ar.VCD(), {"use_cache": False}, "cache of its own"),
-        (ar.VCD(), {"cache_implementation": "static"}, "cache of its own"),
+        (ar.VCD(), {"prefill_chunk_size": 4}, "prefill_chunk_size"),
         (ar.M3ID(), {"prompt_lookup_num_tokens": 2}, "assisted"),
         (ar.RITUAL(), {"images": None}, r"generate\(\.\.\., images="),
         (ar.RITUAL(), {"images": [picture(9)]}, "does not give this call's pixel_values"),

@@ -55,6 +55,10 @@ TEXT = SimpleNamespace(
 )
 
 
+def current_run(model):
+    return model._attnreal_attachment.patches.stage.thread.run
+
+
 def script(model, *texts, sure=0.5, chances=None):
     """Make `model` say a text for each prompt, and then end. Returns the hook's handle.
 
@@ -79,11 +83,11 @@ def script(model, *texts, sure=0.5, chances=None):
 
     def replace(_, args, output):
         rows, count = output.shape[:2]
-        run = model.attnreal._thread.run
-        steps = [max(at + 1 - run.request.prompt_length, 0) for at in positions[-count:]]
-        sources = torch.arange(rows) * len(scripts) // rows
-        if run.rows is not None:
-            sources = run.rows.source // run.copies
+        run = current_run(model)
+        steps = [max(at + 1 - run.endings.start, 0) for at in positions[-count:]]
+        sources = run.decoding.rows.prompt
+        if len(sources) != rows:  # the prefill
+            sources = torch.arange(rows)
         table = [
             torch.stack([logits(prompt, step) for step in steps]) for prompt in sources.tolist()
         ]

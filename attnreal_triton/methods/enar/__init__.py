@@ -2,6 +2,7 @@
 
 from .attend import Attend
 from .envision import Envision, Impression
+from .prior import Prior
 from .respond import EnAR
 
-__all__ = ["Attend", "EnAR", "Envision", "Impression"]
+__all__ = ["Attend", "EnAR", "Envision", "Impression", "Prior"]

@@ -6,16 +6,17 @@ import hashlib
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import attrs
 import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from ...extras import load
-from ...ops import checks
-from .prior import STABLE_DIFFUSION, Prior, load_prior
+from ... import extras
+from ..diffusion import STABLE_DIFFUSION
+from ..settings import Settings, built, setting
+from .prior import Prior, load_prior
 
 CACHED_IMPRESSIONS = 64
 
@@ -29,8 +30,7 @@ _impressions: OrderedDict[Any, Impression] = OrderedDict()
 _lock = threading.Lock()
 
 
-@dataclass(frozen=True)
-class Envision:
+class Envision(Settings):
     """Call it on a PIL image. Results are cached per picture and settings.
 
     Args:
@@ -38,35 +38,32 @@ class Envision:
         steps, inversion_steps: DDIM inverts the picture through this many of `steps`.
         samples: How many copies take Langevin steps, in one batch.
         langevin_steps, step_sizes, temperature: Sizes fall geometrically from first to last.
+        device: For a named prior. Under EnAR it is the model's by default.
     """
 
     prior: str | Prior = STABLE_DIFFUSION
-    steps: int = 50
-    inversion_steps: int = 30
-    samples: int = 8
-    langevin_steps: int = 10
+    steps: int = setting(50, 1, 999)
+    inversion_steps: int = setting(30, 1, 999)
+    samples: int = setting(8, 2, 256)
+    langevin_steps: int = setting(10, 1, 10_000)
     step_sizes: tuple[float, float] = (1e-2, 1e-4)
-    temperature: float = 0.1
+    temperature: float = setting(0.1)
     seed: int = 0
     device: str | None = None
-    progress: bool = field(default=True, compare=False)
+    progress: bool = attrs.field(default=True, eq=False)
 
-    def __post_init__(self) -> None:
-        limits = {
-            "steps": (1, 999),
-            "inversion_steps": (1, self.steps),
-            "samples": (2, 256),
-            "langevin_steps": (1, 10_000),
-        }
-        for name, (low, high) in limits.items():
-            if not isinstance(value := getattr(self, name), int) or not low <= value <= high:
-                raise ValueError(f"{name} must be a whole number from {low} to {high}, not {value}")
-        checks.number("temperature", self.temperature)
-        object.__setattr__(self, "step_sizes", tuple(self.step_sizes))
+    def __attrs_post_init__(self) -> None:
+        if self.inversion_steps > self.steps:
+            raise ValueError(f"inversion_steps must be at most steps, which is {self.steps}")
         if len(self.step_sizes) != 2 or not min(self.step_sizes) > 0:
             raise ValueError(
                 "step_sizes must be two numbers above 0: the first step's and the last's"
             )
+
+    def beside(self, device: torch.device) -> Envision:
+        """With a named prior on `device`, unless it was given one of its own."""
+        is_placed = self.device is not None or isinstance(self.prior, Prior)
+        return self if is_placed else built(Envision, {"device": str(device)}, self)
 
     def __call__(self, picture: Any) -> Impression:
         picture = picture.convert("RGB")
@@ -81,15 +78,17 @@ class Envision:
 
     @torch.no_grad()
     def _envision(self, picture: Any) -> Impression:
-        convert = load("torchvision.transforms.functional", "enar")
+        with extras.needed("enar"):
+            from torchvision.transforms import functional as convert
+            from tqdm.auto import tqdm
+
         prior = self.prior
         if not isinstance(prior, Prior):
             prior = load_prior(str(prior), self.device)
         size = (picture.height, picture.width)
         pixels = _resized(convert.to_tensor(picture)[None] * 2 - 1, (prior.size, prior.size))
         total = 2 * self.inversion_steps + self.langevin_steps
-        bar = load("tqdm.auto", "enar").tqdm
-        with bar(total=total, desc="Envision", leave=False, disable=not self.progress) as progress:
+        with tqdm(total=total, desc="Envision", leave=False, disable=not self.progress) as progress:
             samples = prior.decode(self.sample(prior, prior.encode(pixels), progress.update)).cpu()
         if not samples.isfinite().all():
             raise FloatingPointError("the prior gave NaN or infinity; lower step_sizes")

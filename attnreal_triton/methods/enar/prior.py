@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...extras import load
-
-STABLE_DIFFUSION = "stable-diffusion-v1-5/stable-diffusion-v1-5"
+from ..diffusion import load_pipeline
 
 
 class Prior:
@@ -66,22 +63,5 @@ class StableDiffusion(Prior):
         )
 
 
-@functools.lru_cache(maxsize=1)
 def load_prior(name: str, device: str | None) -> Prior:
-    diffusers = load("diffusers", "enar")
-    target = torch.device(device or torch.accelerator.current_accelerator(True) or "cpu")
-    try:
-        pipeline = diffusers.StableDiffusionPipeline.from_pretrained(
-            name,
-            dtype=torch.float32 if target.type == "cpu" else torch.float16,
-            use_safetensors=True,
-            safety_checker=None,  # it would blank out the samples that the method measures
-            requires_safety_checker=False,
-        )
-    except (OSError, ValueError) as error:
-        raise OSError(
-            f"cannot load the diffusion prior {name!r}: download it with `hf download "
-            f"{STABLE_DIFFUSION}`, give a local folder as prior=, or choose tokens by "
-            f"signal='saliency', which needs no prior ({str(error).splitlines()[0]})"
-        ) from error
-    return StableDiffusion(pipeline.to(target))
+    return StableDiffusion(load_pipeline(name, device))

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
-from ..hf.encode_once import encode_once
-from ..hf.method import Method
-from ..hf.vlm import VLM, Answer
-from .application import apply, can_sweep, sweeping
+from ..methods.method import Method, overrides
+from .application import can_sweep, sweeping
+from .encode_once import encode_once
+from .handle import Handle
+from .vlm import VLM, Answer
 
 Recipe = Sequence[Method]  # with no methods, the stock model
 
@@ -35,7 +36,7 @@ def answer(
                 settings = [recipes[at][0] for at in batch]
                 handle = sweeping(vlm.model, settings, *recipe[1:], processor=vlm.processor)
             else:
-                handle = apply(vlm.model, *recipe, processor=vlm.processor)
+                handle = Handle(vlm.model, recipe, processor=vlm.processor, is_brief=True)
             with handle:
                 sequences = vlm.model.generate(**inputs, images=vlm.images(pictures), **options)
             answers = vlm.answers(sequences, inputs, handle.endings)
@@ -47,5 +48,6 @@ def _batches(recipes: Sequence[Recipe]) -> list[list[int]]:
     """Recipes that differ only in the settings of a leading AttnReal run on one prompt."""
     batches: dict[Any, list[int]] = {}
     for at, recipe in enumerate(recipes):
-        batches.setdefault(tuple(recipe[1:]) if can_sweep(recipe[:1]) else at, []).append(at)
+        is_swept = can_sweep(recipe[:1]) and not any(overrides(one, "search") for one in recipe)
+        batches.setdefault(tuple(recipe[1:]) if is_swept else at, []).append(at)
     return list(batches.values())

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ..files import PathLike
-from ..hf.anatomy import unwrap
-from ..hf.handle import Handle
-from ..hf.method import Method, Rule
-from . import catalogue
-from .attnreal import AttnReal
+from ..methods import catalogue
+from ..methods.attnreal import AttnReal
+from ..methods.method import Method, Rule
+from .anatomy import unwrap
+from .handle import Handle
 
 
 def apply(
@@ -31,7 +30,7 @@ def apply(
     Args:
         model: A transformers model, also inside a PEFT or torch.compile wrapper.
         methods: With none, the default for this model: `Anchored` and `LoopGuard`.
-        settings: A file from `attnreal calibrate`, whose methods join `methods`.
+        settings: A file from `attnreal calibrate` or `save_settings`, whose methods join `methods`.
         processor: Needed by methods that change the source picture. Its tokenizer is used in place
             of the one saved with the model.
         trace: Record where attention goes, in `handle.trace`.
@@ -54,7 +53,8 @@ def apply(
 def sweep(model: Any, settings: Sequence[AttnReal], *methods: Method, **arguments: Any) -> Any:
     """`model.generate(**arguments)` under each of `settings`, as one batch on one prompt.
 
-    Rows are ordered by prompt, then by setting. `methods` act on every row.
+    Rows are ordered by prompt, then by setting. `methods` act on every row. Calls from several
+    threads take turns.
     """
     with sweeping(model, settings, *methods, processor=arguments.pop("processor", None)):
         return model.generate(**arguments)
@@ -63,7 +63,8 @@ def sweep(model: Any, settings: Sequence[AttnReal], *methods: Method, **argument
 def sweeping(model: Any, settings: Sequence[Any], *methods: Method, processor: Any) -> Handle:
     if not can_sweep(settings):
         raise ValueError("settings must be a list of AttnReal, each with one alpha and threshold")
-    return Handle(model, [_Sweep(settings), *methods], processor=processor, variants=len(settings))
+    methods = (_Sweep(tuple(settings)), *methods)
+    return Handle(model, methods, processor=processor, variants=len(settings), is_brief=True)
 
 
 def can_sweep(settings: Sequence[Any]) -> bool:
@@ -75,7 +76,6 @@ def can_sweep(settings: Sequence[Any]) -> bool:
     )
 
 
-@dataclass
 class _Sweep(Method):
     settings: Sequence[AttnReal]
 
