@@ -9,6 +9,7 @@ from typing import Any
 from .. import files
 from ..methods import catalogue
 from ..methods.attnreal import AttnReal
+from ..methods.method import overrides
 from . import shared
 
 
@@ -41,8 +42,10 @@ def run(options: argparse.Namespace) -> None:
         for group in [recipes] if is_sweep else [[recipe] for recipe in recipes]:
             asked = [methods or [AttnReal(1.0)] * is_sweep for _, methods in group]
             generation: dict[str, Any] = {"max_new_tokens": options.max_new_tokens}
+            streams = not any(overrides(method, "search") for method in asked[0])
             if not options.json:
                 _heading(path, group[0][0], options, len(recipes))
+            if streams and not options.json:
                 generation["streamer"] = vlm.streamer(lambda text: print(text, end="", flush=True))
             answers = [found for [found] in answer(vlm, *question, asked, **generation)]
             for index, ((label, methods), found) in enumerate(zip(group, answers, strict=True)):
@@ -55,7 +58,7 @@ def run(options: argparse.Namespace) -> None:
                 if index:
                     _heading(path, label, options, len(recipes))
                 print(
-                    found.text if index else "",
+                    found.text if index or not streams else "",
                     end="\n\n" if len(recipes) * len(options.photos) > 1 else "\n",
                 )
 

@@ -20,6 +20,7 @@ from .forward import Forward
 from .patches import Patches, Replaced
 
 _NAME = "_attnreal_attachment"
+_POOLS = ("concurrent.futures.thread", "multiprocessing.pool")
 _changed = threading.Condition()  # guards every attachment
 
 
@@ -64,6 +65,7 @@ class Attachment:
             if own.handle is not None:
                 raise refusals.already_applied()
             own.patches.install()
+            own.threads.late.pop(me, None)
             own.handle, own.threads.brief_user = handle, me if is_brief else None
             own.threads.known = set() if is_brief else set(threading.enumerate())
             own._settle()
@@ -112,7 +114,8 @@ class Attachment:
     def is_applied(self) -> bool:
         if self.handle is None and not torch.compiler.is_compiling():
             with _changed:
-                _changed.wait_for(lambda: self.handle or not self.threads.generating)
+                me = {threading.current_thread()}
+                _changed.wait_for(lambda: self.handle or self.threads.generating <= me)
                 self._settle()
         return self.handle is not None
 
@@ -148,7 +151,8 @@ class Attachment:
 
 
 def _may_generate(thread: threading.Thread) -> bool:
-    """Libraries start daemons of their own classes, such as tqdm's monitor, that never do."""
-    return thread is not threading.current_thread() and not (
-        thread.daemon and type(thread) is not threading.Thread
-    )
+    """A pool's workers go on to other jobs, and daemons such as tqdm's monitor never generate."""
+    work = getattr(thread, "_target", None)
+    is_pooled = getattr(work, "__module__", None) in _POOLS
+    is_service = thread.daemon and type(thread) is not threading.Thread
+    return not (is_pooled or is_service or thread is threading.current_thread())

@@ -143,8 +143,7 @@ class Handle:
         cast = self._cast
         if cast.leader is None:
             return cast, None
-        has_turns = cache is not None and int(cache.get_seq_length()) > 0
-        if not (has_turns or request.has_image):
+        if not request.has_image and request.is_whole_beside(cache):
             return cast.unled(), None
         reason = refusals.against_leading(request, cache)
         if reason is None and (cast.early_layers or cast.searcher):

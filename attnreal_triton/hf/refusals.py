@@ -115,11 +115,8 @@ def check_own_cache(config: Any, cache: PromptCache) -> None:
 
 def check_whole_conversation(request: Request, cache: Any) -> None:
     """A returned cache holds the main branch alone, so a later turn runs the other anew."""
-    cached, mask = int(cache.get_seq_length()), request.inputs.get("attention_mask")
-    length = request.visual_tokens().shape[1]
     has_pixels = request.pixel_names or "inputs_embeds" in request.inputs
-    is_whole = length > cached and (mask is None or mask.shape[1] == length)
-    if cached and not (is_whole and (has_pixels or not request.visual_tokens().any())):
+    if cache.get_seq_length() and not (has_pixels and request.is_whole_beside(cache)):
         raise UnsupportedError(
             "a later turn runs the second branch from the start: pass the whole conversation's "
             "input_ids and pixel_values beside the cache"

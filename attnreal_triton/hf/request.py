@@ -55,6 +55,14 @@ class Request(request.Request):
     def has_image(self) -> bool:
         return bool(self.pixel_names or self.layout is not None or self.visual_tokens().any())
 
+    def is_whole_beside(self, cache: Any) -> bool:
+        """Whether the inputs hold the whole conversation, and not only what `cache` lacks."""
+        cached = 0 if cache is None else int(cache.get_seq_length())
+        if not cached:
+            return True
+        length, mask = self.visual_tokens().shape[1], self.inputs.get("attention_mask")
+        return length > cached and (mask is None or mask.shape[1] == length)
+
     def visual_tokens(self) -> Tensor:
         if self.layout is not None:
             prompt: Any = self.inputs.get("inputs_embeds", self.inputs.get("input_ids"))

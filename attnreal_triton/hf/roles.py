@@ -17,7 +17,7 @@ _MEMORY = "attnreal_roles"  # the attribute in which a cache keeps its roles
 class _Memory(NamedTuple):
     roles: Tensor  # of the cached tokens
     uncached: Tensor  # the answer's last tokens, which were never fed or were cropped
-    marks: Tensor  # by which the cache's rows are known again
+    marks: Tensor | None  # by which the cache's rows are known again
 
 
 def of_prompt(
@@ -85,43 +85,37 @@ def remember(cache: Any, layout: TokenLayout, answers: Tensor, lengths: list[int
     """
     rows, cached = len(answers), int(cache.get_seq_length())
     marks = _marks(cache)
-    if (
-        answers.shape[1]
-        and rows % layout.batch == 0
-        and marks is not None
-        and len(marks) % rows == 0
-    ):
+    beams = 1 if marks is None else len(marks) / rows  # some may not have been returned
+    if answers.shape[1] and rows % layout.batch == 0 and beams % 1 == 0:
         roles = layout.key_roles(cached, rows).to(answers.device)
         places = torch.arange(cached, device=answers.device) - layout.length
         roles = torch.where(places < answers.new_tensor(lengths)[:, None], roles, Role.HIDDEN)
-        beams = len(marks) // rows  # some may not have been returned
-        parts = (roles, answers[:, cached - layout.length :])
-        setattr(cache, _MEMORY, _Memory(*(one.repeat_interleave(beams, 0) for one in parts), marks))  # type: ignore[call-arg]
+        index = torch.arange(rows, device=answers.device).repeat_interleave(int(beams))
+        setattr(
+            cache, _MEMORY, _Memory(roles[index], answers[index, cached - layout.length :], marks)
+        )
 
 
 def _marks(cache: Any) -> Tensor | None:
-    """`[rows, keys]`: one number of each key, in a layer that has seen the whole of its row."""
+    """`[rows, keys]`: one number of each key. None if the cache keeps no plain keys."""
     layers = [one for one in cache.layers if hasattr(one, "is_sliding") and one.is_initialized]
-    if not layers:
+    layer = next(reversed([one for one in layers if not one.is_sliding] or layers), None)
+    if layer is None or (keys := layer.keys).ndim < 4:
         return None
-    layer = ([one for one in layers if not one.is_sliding] or layers)[-1]
-    keys = layer.keys
-    if keys.ndim < 4:  # quantized, with nothing left over
-        return keys.new_empty((layer.batch_size if hasattr(layer, "batch_size") else 1, 0))
-    return keys[:, 0, : int(layer.get_seq_length()), 0].float().nan_to_num().cpu()
+    marks: Tensor = keys[:, 0, : int(layer.get_seq_length()), 0].float().nan_to_num().cpu()
+    return marks
 
 
 def _recall(cache: Any) -> _Memory | None:
     """The memory for the rows as they now stand: users select, reorder, repeat and crop them."""
     memory: _Memory | None = getattr(cache, _MEMORY, None)
-    marks = None if memory is None else _marks(cache)
-    if memory is None or marks is None:
-        return None
+    if memory is None or memory.marks is None or (marks := _marks(cache)) is None:
+        return memory
     length = min(marks.shape[1], memory.marks.shape[1])
     is_same = (marks[:, None, :length] == memory.marks[:, :length]).all(2)
     if not is_same.any(1).all():  # it was filled again by somebody else
         return None
     if is_same.shape[0] == is_same.shape[1] and is_same.diagonal().all():
         return memory
-    index = is_same.byte().argmax(1)
-    return _Memory(*(part[index.to(part.device)] for part in memory))
+    index = is_same.byte().argmax(1).to(memory.roles.device)
+    return _Memory(memory.roles[index], memory.uncached[index], marks)

@@ -170,3 +170,11 @@ metric_list: [{{metric: exact_match, aggregation: mean, higher_is_better: true}}
         expected in json.dumps(json.loads(line)["filtered_resps"])
         for line in samples.read_text().splitlines()
     ] == [True] * 3
+
+
+def test_describe_prints_a_search_that_cannot_stream(attnreal, saved_model, photos):
+    command = ["describe", next(photos.iterdir()), "--model", saved_model, "--max-new-tokens", 6]
+    printed = attnreal(*command, "--method", "opera,dola")
+    for line in attnreal(*command, "--method", "opera,dola", "--json").splitlines():
+        record = json.loads(line)
+        assert record["text"] and f"== {record['method']} ==\n{record['text']}" in printed

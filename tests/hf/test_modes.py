@@ -170,7 +170,9 @@ def test_text_alone_is_answered_plainly_with_a_warning(method):
     others = {"opera": ar.OPERA(), "degf": ar.DeGF(), "agla": ar.AGLA(), "enar": ar.EnAR()}
     stock = model.generate(**inputs, max_new_tokens=8)
     with ar.apply(model, others.get(method) or made(method)), pytest.warns(match="no image"):
-        assert torch.equal(model.generate(**inputs, max_new_tokens=8), stock)
+        first = model.generate(**inputs, max_new_tokens=3, return_dict_in_generate=True)
+        turn = {"input_ids": first.sequences, CACHE: first[CACHE]}
+        assert torch.equal(model.generate(**turn, max_new_tokens=5), stock)
 
 
 @pytest.mark.parametrize("method", ["mask", "vcd", "m3id", "dola"])
@@ -272,6 +274,17 @@ def test_a_thread_started_in_the_block_gets_the_method_outside_it(method, when):
     thread.join()
     assert torch.equal(torch.cat(streamer.tokens[1:]), expected[0, 23:].cpu())
     assert set(vars(model)) == attributes
+
+
+def test_a_pools_worker_has_the_method_only_for_jobs_that_took_it_along():
+    model, inputs = build("llava"), {**prompt("llava", [ONE]), "max_new_tokens": 12}
+    stock = model.generate(**inputs)
+    with ThreadPoolExecutor(1) as pool:
+        with ar.apply(model, ar.AttnReal(0.1)):
+            pool.submit(int).result()
+            generate = model.generate
+        assert torch.equal(pool.submit(lambda: model.generate(**inputs)).result(), stock)
+        assert not torch.equal(pool.submit(generate, **inputs).result(), stock)
 
 
 def test_sweeps_in_two_threads_take_turns():

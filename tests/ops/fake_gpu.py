@@ -94,7 +94,7 @@ def check_python(fake):
     assert launch._hardware(0) == settings.H100
     other_thread = concurrent.futures.ThreadPoolExecutor(1)
     for name in ("decode", "decode biased", "decode EnAR", "decode paged", "tiled Gemma 3"):
-        call = CASES[name]
+        call = CASES[name]._replace(threshold=1e39 if name == "decode" else 1.0)  # past float32
         plan = launch.plan(call)
         args = plan.arguments(call.layer)
         for run in (plan, lambda layer, plan=plan: other_thread.submit(plan, layer).result()):

@@ -59,6 +59,14 @@ def test_capacity_unused_slots_and_empty_rows(backend, queries, capacity):
     assert_close(out[:1], exact)
 
 
+@pytest.mark.parametrize("queries", [6, 40])
+def test_slots_past_a_causal_prefill_may_hold_anything(backend, queries):
+    q, k, v = inputs(1, queries=queries, keys=200)
+    expected = attend(q, k, v, is_causal=True, layout=image_layout(3), backend="reference")
+    k[:, :, queries:] = v[:, :, queries:] = math.nan
+    assert_close(attend(q, k, v, is_causal=True, layout=image_layout(3), backend=backend), expected)
+
+
 VIEWS = {
     "tokens outside heads": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
     "dim outside tokens": lambda x: x.mT.contiguous().mT,

@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from . import places, steps, workspace
-from .places import Span
+from .places import TOP_LEFT, Span
 from .steps import LOG2_E, NO_PEAK, NO_SCORE, Softmax
 from .workspace import DELTA, PEAK, TOTAL, N
 
@@ -93,6 +93,15 @@ def own_tile(args, program, splits, CFG: tl.constexpr):
 
 
 @triton.jit
+def own_end(args, source, CFG: tl.constexpr):
+    """No query of the sequence sees a key from here on, so those may hold anything."""
+    end = places.key_count(args, source.sequence)
+    if CFG.causal == TOP_LEFT:
+        end = tl.minimum(end, args.queries)
+    return tl.maximum(end, source.offset)
+
+
+@triton.jit
 def share_of(blocks, split, splits):
     """The first block of a split. Splits differ by one block at most."""
     return blocks // splits * split + tl.minimum(split, blocks % splits)
@@ -113,7 +122,7 @@ def scan_prefix(args, program, tiles, CFG: tl.constexpr):
     blocks = tl.cdiv(args.prefix_length, BLOCK)
     start = share_of(blocks, split, args.prefix_splits) * BLOCK
     end = tl.minimum(share_of(blocks, split + 1, args.prefix_splits) * BLOCK, args.prefix_length)
-    if args.key_lengths is not None:
+    if args.key_lengths is not None or CFG.causal == TOP_LEFT:
         end = tl.minimum(end, tl.max(tile.rows.reach))
     scan(args, tile, source, split, Span(start, end - start), None, BLOCK, CFG)
 
@@ -122,7 +131,7 @@ def scan_prefix(args, program, tiles, CFG: tl.constexpr):
 def scan_own(args, program, splits, CFG: tl.constexpr):
     BLOCK: tl.constexpr = CFG.block_keys
     tile, source, split = own_tile(args, program, splits, CFG)
-    end = tl.maximum(places.key_count(args, source.sequence), source.offset)
+    end = own_end(args, source, CFG)
     tail_start = places.find_tail(args, source.sequence, end)
     # The unit of work is a block of K or of V: the prompt has two for every one of the tail's.
     prompt_work = 2 * tl.cdiv(tail_start - source.offset, BLOCK)
@@ -222,7 +231,7 @@ def merge_statistics(args, tile, slots, CFG: tl.constexpr):
 def reallocate_tail(args, program, splits, CFG: tl.constexpr):
     BLOCK: tl.constexpr = CFG.block_keys
     tile, source, split = own_tile(args, program, splits, CFG)
-    end = tl.maximum(places.key_count(args, source.sequence), source.offset)
+    end = own_end(args, source, CFG)
     tail_start = places.find_tail(args, source.sequence, end)
     blocks = tl.cdiv(end - tail_start, BLOCK)
     scored = tl.cdiv(end - tail_start, SMALLEST_BLOCK) * SMALLEST_BLOCK  # whole blocks are kept

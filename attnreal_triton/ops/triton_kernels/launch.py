@@ -11,6 +11,7 @@ import torch
 import triton
 from torch import Tensor
 
+from .. import checks
 from ..building import building
 from ..call import Call, Layer, Result, join
 from . import build, settings
@@ -184,6 +185,9 @@ class Plan:
         self.workspaces: dict[int, Tensor] = {}
 
         prefix_key, prefix_value = prefix or (None, None)
+        threshold = call.threshold
+        if not isinstance(threshold, Tensor):
+            threshold = min(threshold, checks.LARGEST)  # it is packed as float32
         mask_view = None
         if mask is not None:
             mask_view = View(mask, *mask.expand(batch, heads, queries, keys).stride())
@@ -191,7 +195,7 @@ class Plan:
             query, key, value, out, prefix_key, prefix_value, None,
             snapshot.roles, snapshot.roles.stride(0), layout.length, batch // layout.batch,
             tail_start, snapshot.first_outputs, bounds.visual_start, bounds.visual_end,
-            batch, kv_heads, group, queries, keys, call.scale, call.alpha, call.threshold,
+            batch, kv_heads, group, queries, keys, call.scale, call.alpha, threshold,
             prefix_length, rows, split.prefix_splits, split.own_splits, split.tail_splits,
             split.tail_size, split.tail_merges, copies or None, mask_view, call.key_lengths,
             table, table_stride, None if table is None else pages, page_bits, page_factor,

@@ -14,6 +14,7 @@ from .. import call
 HIDDEN = tl.constexpr(call.HIDDEN)
 VISUAL = tl.constexpr(call.VISUAL)
 OUTPUT = tl.constexpr(call.OUTPUT)
+TOP_LEFT = tl.constexpr(call.TOP_LEFT)
 BOTTOM_RIGHT = tl.constexpr(call.BOTTOM_RIGHT)
 
 
