@@ -29,8 +29,8 @@ GROUND = -0.8
 TOKEN = 2  # pixels: SmolVLM has 8 x 8 tokens for one tile
 SETTINGS: dict[str, dict[str, Any]] = {
     "Defaults": {},
-    "The released code's depth, steps and temperature": {
-        "inversion_steps": 15, "step_sizes": (1e-2, 1e-4), "temperature": 1.0,
+    "The released code's depth and temperature": {
+        "inversion_steps": 15, "temperature": 1.0,
     },
     "50 Langevin steps of 0.1": {"langevin_steps": 50, "step_sizes": (0.1, 0.1)},
 }  # fmt: skip

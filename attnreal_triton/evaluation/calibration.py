@@ -15,6 +15,7 @@ from ..methods import catalogue
 from ..methods.anchored import Anchored
 from ..methods.attnreal import AttnReal
 from ..methods.loop_guard import LoopGuard
+from ..methods.settings import built
 from . import harm, plots, records, runs
 from .chair import Chair
 
@@ -96,7 +97,10 @@ def calibrate(
         result["one_row"] = [{"alpha": alpha, "harm": next(reports)} for alpha in ONE_ROW_ALPHAS]
     best, one_row_alpha = choose(result)
     if best is not None and one_row_alpha is not None:
-        chosen = dataclasses.replace(candidates[best - 1], one_row_alpha=one_row_alpha), LoopGuard()
+        chosen = (
+            built(Anchored, {"one_row_alpha": one_row_alpha}, candidates[best - 1]),
+            LoopGuard(),
+        )
         vlm, folder = load(None), out / f"held-out-{best}"
         runs.run(
             vlm, *held_out, folder, dataclasses.replace(settings, variants=[PLAIN, chosen]), True

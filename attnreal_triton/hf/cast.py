@@ -69,7 +69,7 @@ def _check(method: Method) -> None:
         raise TypeError(f"{method!r} is not a method; pass one such as AttnReal(alpha=0.9)")
     if sum(overrides(method, part) for part in ("second_branch", "early_layers", "search")) > 1:
         raise TypeError(
-            f"{type(method).__name__} may override only one of second_branch, early_layers and search"
+            f"{type(method).__name__} may have one of second_branch, early_layers and search"
         )
     acts = overrides(method, "rules", "combine", "choose", "guard", "search")
     if not acts:

@@ -107,7 +107,8 @@ def _completed(keyword_only: bool, _: type, fields: list[Any]) -> list[Any]:
         validators = [field.validator] if field.validator else []
         if known := _TYPES.get(annotation.removesuffix(" | None")):
             kind = known[0] | None if annotation.endswith("None") else known[0]
-            validators.insert(0, _demand(lambda one: isinstance(one, kind), known[1], TypeError))
+            error = ValueError if known[0] is Integral else TypeError  # 8.5 is a number
+            validators.insert(0, _demand(lambda one: isinstance(one, kind), known[1], error))
             validators.append(_demand(lambda one: one == one, known[1]))  # NaN
         return field.evolve(
             validator=attrs.validators.and_(*validators),

@@ -31,6 +31,7 @@ def test_runs_open(name):
         **stored,
         "methods": catalogue.describe([ar.AttnReal(0.75), ar.LoopGuard()] * (name == "run")),
         "variants": [[variant] for variant in stored["variants"]],
+        "revisions": {"guard": 0},
     }
     lines = (STORED / name / "answers.jsonl").read_text().splitlines()
     assert records.read(STORED / name) == list(map(json.loads, lines))

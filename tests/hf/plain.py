@@ -13,6 +13,7 @@ import attnreal_triton as ar
 from .families import IMAGE, VIDEO, transformers
 
 SCORED = {"output_logits": True, "output_scores": True, "return_dict_in_generate": True}
+UNSCORED = {"output_logits": False, "output_scores": False}
 _now = {}
 states = {}  # each layer's keys and values in the latest pass
 

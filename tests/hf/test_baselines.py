@@ -31,10 +31,9 @@ from .families import (
     tokenizer,
     transformers,
 )
+from .plain import UNSCORED
 from .test_envision import save_tiny_pipeline
 from .test_two_branches import generate
-
-UNSCORED = {"output_scores": False, "output_logits": False}
 
 
 def published_divergence(one, other):

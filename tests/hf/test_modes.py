@@ -28,7 +28,7 @@ from .families import (
     prompt,
     transformers,
 )
-from .plain import SCORED
+from .plain import SCORED, UNSCORED
 from .test_cache import second_turn
 from .test_two_branches import METHODS, generate
 
@@ -50,7 +50,8 @@ def made(method, rows=(ONE,), name="llava", **how):
 def run(model, method, rows=(ONE,), name="llava", **options):
     with ar.apply(model, method, processor=processor_of(name)):
         given = {"max_new_tokens": 6, "images": images_of(name, rows), **SCORED}
-        return model.generate(**{**prompt(name, list(rows)), **given, **options})
+        given = {**prompt(name, list(rows)), **given, **options}
+        return model.generate(**{key: value for key, value in given.items() if value is not None})
 
 
 def assert_same(found, expected):
@@ -145,6 +146,22 @@ def test_a_later_turn(method, cache):
     plain.assert_matches(model, output, [{**inputs, "input_ids": third["input_ids"]}])
 
 
+def test_dola_on_a_used_cache_and_a_chunked_prompt():
+    model = model_of("llava")
+    first = run(model, ar.DoLa(), max_new_tokens=3)
+    turn = second_turn(first, torch.tensor([[20, 21]]))
+    expected = run(model, ar.DoLa(), **{**turn, CACHE: None})
+    found = run(model, ar.DoLa(), **turn, pixel_values=None)
+    assert_same(found, expected)
+    text = {
+        "input_ids": turn["input_ids"].clamp(min=7),
+        "attention_mask": turn["attention_mask"],
+        "pixel_values": None,
+    }
+    text["layout"] = ar.TokenLayout.from_spans((3, 19), 28)
+    assert_same(run(model, ar.DoLa(), **text, prefill_chunk_size=5), run(model, ar.DoLa(), **text))
+
+
 @pytest.mark.parametrize("kind", ["ours", "stock"])
 @pytest.mark.parametrize("rows", [[1], [1, 0], [1, 1, 0]])
 def test_a_cache_keeps_the_roles_of_the_rows_that_stay(kind, rows):
@@ -184,7 +201,10 @@ def test_a_peft_adapter(method):
     adapted = peft.get_peft_model(build("llava"), lora).eval()
     found = run(adapted, made(method))
     assert not torch.equal(found.logits[0], run(model_of("llava"), made(method)).logits[0])
-    assert_same(found, run(adapted.merge_and_unload(), made(method)))
+    searched = run(adapted, ar.OPERA(), **UNSCORED).sequences
+    merged = adapted.merge_and_unload()
+    assert_same(found, run(merged, made(method)))
+    assert torch.equal(searched, run(merged, ar.OPERA(), **UNSCORED).sequences)
 
 
 @pytest.mark.parametrize("offloaded", ["embed_tokens", "vision_tower", "lm_head", "layers.1"])
@@ -211,8 +231,7 @@ def test_offloading(offloaded, tmp_path):
     ]
     for method in methods:
         assert_same(run(spread, method), run(model, method))
-    unscored = {"output_scores": False, "output_logits": False}
-    assert torch.equal(*(run(one, ar.OPERA(), **unscored).sequences for one in (spread, model)))
+    assert torch.equal(*(run(one, ar.OPERA(), **UNSCORED).sequences for one in (spread, model)))
 
 
 def test_a_pipeline():
@@ -223,7 +242,7 @@ def test_a_pipeline():
     text, photo = "w9 <image> w20 w21", picture(0)
     inputs = processor(text=text, images=photo, return_tensors="pt").to(DEVICE)
     stock = model.generate(**inputs, max_new_tokens=12)[0, -12:]
-    for method in (ar.VCD(), ar.RITUAL(), ar.DoLa()):
+    for method in (ar.VCD(), ar.RITUAL(), ar.DoLa(), ar.OPERA()):
         with ar.apply(model, method, processor=processor):
             options = {"max_new_tokens": 12, "do_sample": False, "images": [photo]}
             expected = model.generate(**inputs, **options)[0, -12:]
@@ -247,7 +266,9 @@ class Collector:
 
 @pytest.mark.parametrize("when", ["begun", "bound", "looked up later"])
 @pytest.mark.parametrize(
-    "method", [ar.RITUAL(), ar.VCD(), ar.AttnReal(0.1)], ids=lambda one: type(one).__name__
+    "method",
+    [ar.RITUAL(), ar.VCD(), ar.DoLa(), ar.AttnReal(0.1)],
+    ids=lambda one: type(one).__name__,
 )
 def test_a_thread_started_in_the_block_gets_the_method_outside_it(method, when):
     model, inputs, is_outside = build("llava"), prompt("llava", [ONE]), threading.Event()
