@@ -128,7 +128,7 @@ def _machine(machine: dict[str, Any]) -> str:
         ),
         "### Sweeps, EnAR, DoLa and OPERA, in seconds",
         table(
-            ["Mode", "Model", "dtype", "Times"],
+            ["Mode", "Model", "dtype", "Prompt + new", "Times"],
             map(_times_line, _rows(machine, "alphas", "enar", "enar-compiled", "baselines")),
         ),
     ]
@@ -186,8 +186,8 @@ def _generation_line(row: Row) -> list[Any]:
 
 
 def _times_line(row: Row) -> list[Any]:
-    times = ", ".join(f"{name} {took(row, name):.2f}" for name in row["times"])
-    return [row["mode"], row["model"], row["dtype"], times]
+    times = "; ".join(f"{name} {took(row, name):.2f}" for name in row["times"])
+    return [row["mode"], row["model"], row["dtype"], f"{row['prompt']} + {row['tokens']}", times]
 
 
 def _plot(machines: list[dict[str, Any]]) -> Any:
