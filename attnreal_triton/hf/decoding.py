@@ -51,4 +51,4 @@ class Decoding(NamedTuple):
         self.cache.batch_select_indices(is_kept.nonzero()[:, 0])
         layout = self.forward.scene.layout
         layout = layout.rows(is_kept.view(layout.batch, -1)[:, 0])
-        return Decoding.of(call, prompts, self.cache, self.rows.only(is_kept), layout).for_graphs()
+        return Decoding.of(call, prompts, self.cache, self.rows.only(is_kept), layout)

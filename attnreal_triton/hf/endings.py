@@ -40,7 +40,7 @@ class Endings:
         self.pad = int(
             (self.ends or [0])[0] if config.pad_token_id is None else config.pad_token_id
         )
-        self.history = History(config.num_beams or 1)
+        self.history = History(request.beams)
 
     def observe(self, answers: Tensor, logits: Tensor) -> None:
         top = logits.topk(min(LIKELIEST, logits.shape[1]))

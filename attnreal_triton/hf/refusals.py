@@ -156,7 +156,7 @@ def check_search(call: Call, arguments: dict[str, Any]) -> None:
             config.output_scores or config.output_logits or config.output_hidden_states
         ),
         "num_beams other than its own beams": (
-            (config.num_beams or 1) not in (1, getattr(searcher, "beams", None))
+            call.request.beams not in (1, getattr(searcher, "beams", None))
         ),
         "a trace or a sweep": call.trace is not None or call.variants > 1,
         "a guard, or another method that chooses tokens": others,

@@ -48,6 +48,10 @@ class Request(request.Request):
         return [] if ends is None else torch.as_tensor(ends).flatten().tolist()
 
     @property
+    def beams(self) -> int:
+        return int(self.config.num_beams or 1)
+
+    @property
     def pixel_names(self) -> list[str]:
         return [name for name in self.inputs if name.startswith("pixel_values")]
 

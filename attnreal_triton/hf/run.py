@@ -98,7 +98,7 @@ class Run:
         assert self.prompts is not None and self.decoding is not None
         layout, cache = self.prompts.layout, self.decoding.cache if self._is_cache_shared else None
         outcomes, width = endings.outcomes(sequences[:, start:]), sequences.shape[1] - start
-        if call.trace is not None and (call.request.config.num_beams or 1) == 1:
+        if call.trace is not None and call.request.beams == 1:
             call.trace.truncate(width)  # transformers may run a step too many, and undo it
         cuts = [length if ending == "guard" else width for ending, length in outcomes]
         if min(cuts) < width:
@@ -129,7 +129,7 @@ class Run:
         return (
             prompts is not None
             and prompts.batch > 1
-            and (call.request.config.num_beams or 1) == 1
+            and call.request.beams == 1
             and call.request.device.type == prompts.input_ids.device.type == "cpu"
             and call.request.config.cache_implementation != "static"
             and not (self._is_cache_shared or call.trace or call.request.is_custom)

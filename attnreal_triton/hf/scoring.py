@@ -29,7 +29,7 @@ class Scoring:
     def __init__(self, call: Call, endings: Endings) -> None:
         self.call, self.endings, self.choosers = call, endings, call.cast.choosers
         self.is_led = call.branch is not None or bool(call.cast.early_layers)
-        self.is_beam = (call.request.config.num_beams or 1) > 1
+        self.is_beam = call.request.beams > 1
         self.logits: Logits | None = None
         self.is_spared: Tensor | None = None
         self.step = 0

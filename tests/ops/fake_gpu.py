@@ -60,7 +60,7 @@ def install(folder):
 
 def recorded(fake, plan, args, action):
     """What `action` hands the driver, read as the parameters of `plan`'s kernels."""
-    kinds = [one.kind for one in build.parameters(args, plan.aligned)]
+    kinds = [one.kind for one in build.parameters(args, plan.kernels.problem.aligned)]
     kernel = next(iter(plan.kernels.built.values())).kernel
     kinds += ["*"] * build.scratch_pointers(kernel, len(kinds))
     seen = []

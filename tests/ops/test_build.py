@@ -30,7 +30,7 @@ def test_far_apart_tokens_get_the_build_with_64_bit_strides():
         call = call_of(q, spread, v, layout=image_layout())
         plan = launch.Plan(call, -1, settings.A100)
         source = build.source(
-            plan.arguments(call.layer), plan.kernels.configs["scan"], plan.aligned
+            plan.arguments(call.layer), plan.kernels.configs["scan"], plan.kernels.problem.aligned
         )
         assert source.signature["args"].key[1:4] == ("i64", "i64", kind)
 

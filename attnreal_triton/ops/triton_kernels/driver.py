@@ -1,7 +1,7 @@
 """Queueing compiled kernels through the CUDA driver.
 
-Triton's launcher converts and checks each of some 45 arguments at every launch, which takes longer
-than a layer's attention at batch 1. Here a plan packs them once, and a layer adds its pointers.
+Triton's launcher converts and checks each of some 45 arguments at every launch. Here a plan packs
+them once, and a layer adds its pointers.
 """
 
 from __future__ import annotations

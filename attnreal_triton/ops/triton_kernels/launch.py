@@ -117,8 +117,10 @@ class Plan:
         snapshot = layout.snapshot()
         bounds = snapshot.bounds
         tail_start = bounds.first_output if call.reallocates(keys) else keys  # no tail: one pass
+        mask_per_head = mask is not None and mask.shape[1] > 1
+        rows = row_count(queries, group, mask_per_head)
         is_decode = settings.suits_decode(
-            batch * kv_heads, group, queries, keys, keys - tail_start, hardware.processors
+            batch * kv_heads, group, queries, rows, keys, keys - tail_start, hardware.processors
         )
         self.unshares = call.prefix_key is not None and (
             not is_decode or tail_start < call.prefix_length or not call.prefix_length
@@ -126,8 +128,6 @@ class Plan:
         call = call.unshared() if self.unshares else call
         prefix_length = call.prefix_length
         copies = 0 if call.prefix_key is None else batch // len(call.prefix_key)
-        mask_per_head = mask is not None and mask.shape[1] > 1
-        rows = row_count(queries, group, mask_per_head)
 
         is_packed = call.query_starts is not None
         self.result = Result.of(call.query, call.value, is_packed)
@@ -161,7 +161,7 @@ class Plan:
             softcap, boost, call.sink_logits, page_factor, snapshot.first_outputs,
         )  # fmt: skip
         types: Any = tuple(map(type, optional))
-        self.kernels, self.aligned = kernels_for(problem, types, device, hardware), aligned
+        self.kernels = kernels_for(problem, types, device, hardware)
         self.is_compiled = bool(self.kernels.built)  # read first: another thread may be compiling
 
         split = _UNSCHEDULED
@@ -224,7 +224,7 @@ class Plan:
                 for kernel in compiled.values():
                     _ = kernel.run  # loads the kernel, which sets `function`
                 args = self.arguments(layer)
-                kernels.launcher = Launcher(compiled, args, self.aligned, self.device)
+                kernels.launcher = Launcher(compiled, args, kernels.problem.aligned, self.device)
         self.launcher, self.packed = kernels.launcher, kernels.launcher.pack(self.args)
         return self
 
@@ -233,7 +233,7 @@ class Plan:
         q, k, v, shared_k, shared_v = query.data_ptr(), key.data_ptr(), value.data_ptr(), 0, 0
         if prefix_key is not None and prefix_value is not None:
             shared_k, shared_v = prefix_key.data_ptr(), prefix_value.data_ptr()
-        if (q | k | v | shared_k | shared_v) & 15 and self.aligned:
+        if (q | k | v | shared_k | shared_v) & 15 and self.kernels.problem.aligned:
             return plan(self.call.with_layer(layer))(layer)
         if INTERPRETED:
             return self._interpret(self.arguments(layer))

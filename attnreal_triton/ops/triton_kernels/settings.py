@@ -44,13 +44,13 @@ def merged_rows(results: int) -> int:
 
 
 def suits_decode(
-    heads: int, group: int, queries: int, keys: int, tail: int, processors: int
+    heads: int, group: int, queries: int, rows: int, keys: int, tail: int, processors: int
 ) -> bool:
     """Few queries do, and more of them where the tiled kernel would leave the GPU nearly empty."""
     return queries <= FEW_QUERIES or (
         heads * ceil_div(queries * group, TILED_ROWS) < processors
         and keys >= max(LONG_CACHE, 4 * queries)
-        and heads * queries * (group + 1) * tail <= MOST_SCORES
+        and heads * rows * tail <= MOST_SCORES
     )
 
 

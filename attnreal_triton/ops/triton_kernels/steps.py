@@ -29,7 +29,6 @@ class Rule(NamedTuple):
     """All that equations 4 and 5 need once every key is counted. Each field is `[rows, 1]`."""
 
     peak: tl.tensor
-    total: tl.tensor
     limit: tl.tensor  # threshold / n, in the unit of the weights
     alpha: tl.tensor
 
@@ -119,7 +118,7 @@ def make_rule(args, sequence, softmax, n, n_visual, CFG: tl.constexpr):
     alpha = tl.load(args.alpha + sequence) if CFG.alpha_per_sequence else args.alpha
     threshold = tl.load(args.threshold + sequence) if CFG.threshold_per_sequence else args.threshold
     limit = softmax.total / tl.maximum(n, 1.0) * threshold * TIE_MARGIN
-    return Rule(softmax.peak, softmax.total, limit, tl.where(n_visual > 0, alpha, 1.0))
+    return Rule(softmax.peak, limit, tl.where(n_visual > 0, alpha, 1.0))
 
 
 @triton.jit
