@@ -23,6 +23,7 @@ from .methods.settings import Settings, setting
 from .methods.vcd import VCD
 from .ops.attention import scaled_dot_product_attention
 from .ops.engines import attention_varlen, attention_with_kvcache
+from .serving.options import vllm_options
 
 if TYPE_CHECKING:
     from .hf.anatomy import layout_for as layout_for
@@ -61,6 +62,7 @@ __all__ = [
     "save_settings",
     "scaled_dot_product_attention",
     "setting",
+    "vllm_options",
 ]
 __version__ = "0.1.0"
 

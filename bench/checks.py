@@ -26,6 +26,7 @@ def tests(session: Session) -> None:
         if session.tiny
         else [
             "tests/ops",
+            "tests/serving/test_step.py",
             "tests/hf/test_cache.py",
             "--ignore=tests/ops/test_build.py",
             "-m",

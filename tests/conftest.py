@@ -93,3 +93,15 @@ def recorded(launch, monkeypatch):
         launch.Plan, "__call__", lambda plan, layer: seen.append(plan) or run(plan, layer)
     )
     return seen
+
+
+@pytest.fixture(params=["torch", "triton", "cpu"])
+def backend(request, poisoned_memory):
+    """Each fast backend. A kernel's test fails if the kernel did not run."""
+    name = request.param
+    if name == "cpu" and torch.cuda.is_available():
+        pytest.skip("the inputs are on a GPU")
+    record = {"triton": "launches", "cpu": "cpu_runs"}.get(name)
+    runs = record and request.getfixturevalue(record)
+    yield name
+    assert runs is None or runs, "no kernel ran"

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from . import calibrate, describe, evaluate, harm, inspect, score
+from . import calibrate, describe, evaluate, harm, inspect, score, serve
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,11 +23,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         "score": score,
         "harm": harm,
         "calibrate": calibrate,
+        "serve": serve,
     }.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=module is not serve
+        )
         module.configure(command)
         command.set_defaults(run=module.run)
-    options = parser.parse_args(argv)
+    options, others = parser.parse_known_args(argv)
+    if options.run is serve.run:
+        options.others = others
+    elif others:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
     try:
         options.run(options)
     except (OSError, ValueError, TypeError, ImportError) as error:

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from ..methods.method import BEYOND, GOES_ON, Answers, Ending, UnsupportedError, is_banned
+from ..methods.method import GOES_ON, Answers, Ending, UnsupportedError, is_banned
 from .history import History
 from .request import Request
 
@@ -89,13 +88,8 @@ class Endings:
         recalled, [verdicts] = self._recalled(answers), self.history.along(answers, "kept")
         for row, ((ending, length), noted) in enumerate(zip(found, verdicts.tolist(), strict=True)):
             kept = next((kept for kept in noted[: length + 1] if kept != GOES_ON), GOES_ON)
-            if kept == GOES_ON and (is_final or ending == "itself"):  # its last sentence
-                whole = recalled._replace(
-                    tokens=pad(answers[row, None, :length], (0, 1), value=BEYOND),
-                    log_probs=pad(recalled.log_probs[row, None, :length], (0, 1)),
-                    may_end=pad(recalled.may_end[row, None, :length], (0, 1)),
-                )
-                kept = int(self.guard.kept(whole))
+            if kept == GOES_ON and (is_final or ending == "itself"):
+                kept = int(self.guard.kept(recalled.closed(row, length)))
             if kept != GOES_ON:
                 found[row] = Outcome("guard", kept)
         return found

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .method import GOES_ON, Answers, Guard, Method
+from .repeats import Repeats
 from .request import Request
 from .sentences import Sentences
 from .settings import setting
@@ -33,7 +34,7 @@ class LoopGuard(Method):
     likely: float = setting(0.2, high=1, above=True)
 
     def guard(self, request: Request) -> Guard:
-        return _Guard(self, request.tokenizer)
+        return RepeatGuard(self, request.tokenizer)
 
 
 class _Repeat(NamedTuple):
@@ -46,7 +47,7 @@ class _Repeat(NamedTuple):
 
 
 @dataclass
-class _Guard:
+class RepeatGuard:
     settings: LoopGuard
     tokenizer: Any
 
@@ -70,17 +71,15 @@ class _Guard:
         return verdict[:, 0]
 
     def settled(self, tokens: Tensor, known: int) -> int:
-        # A cycle is cut within an ending of the text that also came earlier.
-        text, settled = "".join(map(chr, tokens.tolist())), known
-        while settled < len(text) and text.find(text[settled:]) == settled:
-            settled += 1
-        sentences = self._sentences(tokens[None])
-        if sentences is not None:
-            hashes, starts = sentences.hash[0], sentences.start[0]
-            for at in range(len(text))[-2:]:  # the guard has yet to see the last token
-                if not sentences.has_letter[0, at] or hashes[at] in hashes[: starts[at]]:
-                    settled = min(settled, int(sentences.before[0, at]))
-        return settled
+        repeats = self.repeats(tokens.device, known)
+        *judged, last = tokens.tolist()  # the guard has yet to see the last token
+        repeats.extend(judged)
+        earlier = repeats.settled
+        return earlier if repeats.add(last) else repeats.settled
+
+    def repeats(self, device: torch.device, known: int = 0) -> Repeats:
+        vocabulary = None if self.tokenizer is None else vocabulary_of(self.tokenizer, device)
+        return Repeats(vocabulary, 2 * self.settings.tokens, known)
 
     def _sentences(self, tokens: Tensor) -> Sentences | None:
         if self.tokenizer is None:

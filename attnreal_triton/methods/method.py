@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..reference import MASK_FLOOR
 from .settings import Settings
@@ -70,6 +71,14 @@ class Answers(NamedTuple):
     log_probs: Tensor  # of each token, in the main branch
     may_end: Tensor  # whether the end token was allowed in each token's place
     is_stock: bool  # the main branch is the stock model
+
+    def closed(self, row: int, length: int) -> Answers:
+        """One answer that is over, in the form that lets a guard judge its last sentence."""
+        return self._replace(
+            tokens=pad(self.tokens[row, None, :length], (0, 1), value=BEYOND),
+            log_probs=pad(self.log_probs[row, None, :length], (0, 1)),
+            may_end=pad(self.may_end[row, None, :length], (0, 1)),
+        )
 
 
 class NextToken(NamedTuple):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import re
+import sys
 import unicodedata
 import weakref
 import zlib
@@ -34,6 +36,13 @@ class Marks(NamedTuple):
     ends_in_stop: Any
 
 
+class Outline(NamedTuple):
+    """What the host needs to know of one token to follow sentences."""
+
+    word: str  # one character, the same for tokens of one key; empty if it has no letter
+    may_end_sentence: bool
+
+
 class Vocabulary:
     def __init__(self, tables: Marks) -> None:
         self._tables = tables
@@ -43,6 +52,19 @@ class Vocabulary:
         last = len(self._tables.key) - 1
         index = tokens.clamp(max=last)  # -1 is the last entry too
         return Marks(*(table[index] for table in self._tables))
+
+    @functools.cached_property
+    def outline(self) -> list[Outline]:
+        marks = self._tables
+        columns = (
+            marks.key % sys.maxunicode,
+            marks.has_letter,
+            marks.ends_in_stop | marks.has_newline,
+        )
+        return [
+            Outline(chr(key) if has_letter else "", may_end)
+            for key, has_letter, may_end in zip(*(one.tolist() for one in columns), strict=True)
+        ]
 
 
 _known: weakref.WeakKeyDictionary[Any, dict[torch.device, Vocabulary]] = weakref.WeakKeyDictionary()

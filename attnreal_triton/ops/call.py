@@ -51,6 +51,8 @@ class Call(NamedTuple):
     longest_query: int = 0
     longest_key: int = 0
     mask_floor: float = MASK_FLOOR
+    # A promise that saves workspace: no sequence has more keys from its own first output on.
+    longest_tail: int = 0
 
     @property
     def layer(self) -> Layer:

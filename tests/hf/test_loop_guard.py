@@ -178,7 +178,7 @@ def test_streaming_holds_back_only_what_may_be_a_repeat():
     with script(model, f"{DOG} A dog and cat."), ar.apply(model, processor=TEXT):
         inputs = prompt("llava", [ONE])
         model.generate(**inputs, max_new_tokens=20, streamer=streamer, logits_processor=[count])
-    assert sent[:12] == [0, 1, 2, 3, 4, 5, 6, 7, 7, 7, 7, 11]
+    assert sent[:12] == [0, 1, 2, 3, 4, 5, 6, 7, 7, 7, 10, 11]
 
 
 def later_turn(model, first, **changes):

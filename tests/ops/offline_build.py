@@ -19,6 +19,7 @@ from attnreal_triton import TokenLayout
 from attnreal_triton.ops.call import BOTTOM_RIGHT, Call
 from attnreal_triton.ops.triton_kernels import launch, settings
 from attnreal_triton.ops.triton_kernels.arguments import Arguments, Problem, View
+from attnreal_triton.serving.table import Table
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 LENGTHS = torch.zeros(2, dtype=torch.int32)
@@ -48,6 +49,11 @@ COMMON = {
 }
 CASES = {
     **COMMON,
+    "decode served": call(**PAGED)._replace(
+        layout=Table(2, 704, "cpu").layout(slice(2), 0),
+        alpha=torch.empty(2),
+        threshold=torch.empty(2),
+    ),
     "decode 256": call(dim=256, softcap=50.0),
     "decode float32": call(FP32),
     "decode biased": call(FP16, dim=80, mask=FP16, visual_boost=0.2, sink_logits=torch.empty(8)),

@@ -117,10 +117,11 @@ class Plan:
         snapshot = layout.snapshot()
         bounds = snapshot.bounds
         tail_start = bounds.first_output if call.reallocates(keys) else keys  # no tail: one pass
+        tail = min(keys - tail_start, call.longest_tail or keys)
         mask_per_head = mask is not None and mask.shape[1] > 1
         rows = row_count(queries, group, mask_per_head)
         is_decode = settings.suits_decode(
-            batch * kv_heads, group, queries, rows, keys, keys - tail_start, hardware.processors
+            batch * kv_heads, group, queries, rows, keys, tail, hardware.processors
         )
         self.unshares = call.prefix_key is not None and (
             not is_decode or tail_start < call.prefix_length or not call.prefix_length
@@ -168,7 +169,7 @@ class Plan:
         if is_decode:
             job = Job(
                 batch * kv_heads, queries * group, rows, copies or 1,
-                prefix_length, keys - prefix_length, keys - tail_start,
+                prefix_length, keys - prefix_length, tail,
             )  # fmt: skip
             split = schedule(job, self.kernels.machine)
             launches = [
