@@ -132,6 +132,14 @@ def _machine(machine: dict[str, Any]) -> str:
             map(_times_line, _rows(machine, "alphas", "enar", "enar-compiled", "baselines")),
         ),
     ]
+    sections += [
+        "### vLLM",
+        "Each cell has a stock engine, then alpha 0.9, then that with the guard.",
+        table(
+            ["Requests", "Tokens/s", "First token, s"],
+            map(_serving_line, _rows(machine, "serving")),
+        ),
+    ]
     if real:
         sections.append(
             f"SmolVLM's vision encoder takes {real['vision_s']} s on these ten tiles, which the "
@@ -183,6 +191,14 @@ def _generation_line(row: Row) -> list[Any]:
         both("cache_mb", ".1f"),
         both("peak_mb", ".0f"),
     ]
+
+
+def _serving_line(row: Row) -> list[Any]:
+    cells = (
+        " / ".join(format(took(row, name, measure), style) for name in row["times"])
+        for measure, style in (("tokens_per_s", ".1f"), ("first_token_s", ".3f"))
+    )
+    return [row["requests"], *cells]
 
 
 def _times_line(row: Row) -> list[Any]:

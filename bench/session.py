@@ -15,7 +15,7 @@ import torch
 from attnreal_triton import files
 
 RESULTS = Path(__file__).parent / "results"
-PACKAGES = ("torch", "triton", "transformers", "flash-attn")
+PACKAGES = ("torch", "triton", "transformers", "flash-attn", "vllm")
 
 
 class OutOfTime(Exception):

@@ -71,6 +71,10 @@ def _over_plain(row: Row) -> float | None:
     return over(row, fastest(row, "plain"))
 
 
+def _served(name: str, measure: str) -> Callable[[Row], float | None]:
+    return lambda row: took(row, name, measure) / took(row, "stock", measure)
+
+
 def _host(name: str) -> Callable[[Row], float | None]:
     return lambda row: row["times"][name]
 
@@ -279,5 +283,13 @@ TARGETS = [
         lambda r: over(r, "stock", "cache_mb"),
         "<= 1.2",
         "<= 1.2",
+    ),
+    *(
+        Target(f"vLLM, {name}: {label}", "serving", _served(name, measure), bound, bound)
+        for name in ("alpha", "alpha and guard")
+        for label, measure, bound in (
+            ("tokens/s ÷ stock", "tokens_per_s", ">= 0.95"),
+            ("time to first token ÷ stock", "first_token_s", "<= 1.05"),
+        )
     ),
 ]

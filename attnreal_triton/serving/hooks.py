@@ -1,4 +1,4 @@
-"""All that knows vLLM's insides. `_RELIED_ON` lists what is replaced, and is checked at start-up.
+"""All that knows vLLM's insides. `_RELIED_ON` lists the functions, and is checked at start-up.
 
     front end     checks a request's settings and stamps it with its `Choice`; runs the guard
     engine core   hashes the blocks of an answer with that stamp
@@ -14,7 +14,8 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -27,9 +28,12 @@ from vllm.sampling_params import BeamSearchParams
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.engine import FinishReason
+from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.input_processor import InputProcessor
+from vllm.v1.engine.logprobs import LogprobsProcessor
 from vllm.v1.engine.output_processor import OutputProcessor
 from vllm.v1.outputs import LogprobsLists
+from vllm.v1.worker.ubatch_utils import UBatchSlice
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from ..methods import catalogue
@@ -51,15 +55,17 @@ BACKENDS = ("FLASH_ATTN", "TRITON_ATTN")  # their pages are [blocks, heads, keys
 VISUAL = ("image", "video")
 BANNING_BIAS = -100  # in OpenAI's API
 
-# For each function that we wrap, the parameters that it must begin with.
+# For each function that we wrap or call, the parameters that it must begin with.
 _RELIED_ON = {
     "InputProcessor.__init__": "self vllm_config",
     "InputProcessor.process_inputs": "self request_id prompt params",
     "InputProcessor.resolve_watermarking": "self params",
+    "AsyncLLM.generate": "self prompt sampling_params",
     "OutputProcessor.add_request": "self request",
     "OutputProcessor.process_outputs": "self engine_core_outputs",
-    "logprobs.update_from_output": "output",
     "kv_cache_utils.generate_block_hash_extra_keys": "request start_token_idx end_token_idx",
+    "LogprobsProcessor._update_sample_logprobs": "self logprobs_lists",
+    "ubatch_utils._slice_input_batch": "input_batch ubatch_slice query_start_loc_buf seq_lens_buf",
     "WorkerWrapperBase.init_device": "self",
     "runner.load_model": "",
     "state.add_request": "req_index new_req_data",
@@ -73,20 +79,28 @@ _RELIED_ON = {
 }
 
 
+def _relied_on(owner: Any, name: str) -> Any:
+    expected = _RELIED_ON[name].split()
+    found: Any = getattr(owner, name.split(".")[1], None)
+    if found is None or list(inspect.signature(found).parameters)[: len(expected)] != expected:
+        raise UnsupportedError(f"this vLLM has no {name}({', '.join(expected)}) for AttnReal")
+    return found
+
+
 def _wrap(owner: Any, name: str, hook: Callable[..., Any]) -> None:
     """`hook` gets the stock function, and then its arguments."""
-    attribute, expected = name.split(".")[1], _RELIED_ON[name].split()
-    stock: Any = getattr(owner, attribute, None)
-    if stock is None or list(inspect.signature(stock).parameters)[: len(expected)] != expected:
-        raise UnsupportedError(f"this vLLM has no {name}({', '.join(expected)}) for AttnReal")
-    setattr(owner, attribute, functools.wraps(stock)(lambda *a, **k: hook(stock, *a, **k)))
+    stock = _relied_on(owner, name)
+    wrapped = functools.wraps(stock)(lambda *args, **kwargs: hook(stock, *args, **kwargs))
+    setattr(owner, name.split(".")[1], wrapped)
 
 
 @functools.cache
 def _install() -> None:
+    _relied_on(LogprobsProcessor, "LogprobsProcessor._update_sample_logprobs")
     _wrap(InputProcessor, "InputProcessor.__init__", _start_front_end)
     _wrap(InputProcessor, "InputProcessor.process_inputs", _admit)
     _wrap(InputProcessor, "InputProcessor.resolve_watermarking", _refuse_beams)
+    _wrap(AsyncLLM, "AsyncLLM.generate", _check_early)
     _wrap(OutputProcessor, "OutputProcessor.add_request", _begin_guarding)
     _wrap(OutputProcessor, "OutputProcessor.process_outputs", _guard)
     _wrap(kv_cache_utils, "kv_cache_utils.generate_block_hash_extra_keys", _block_keys)
@@ -171,28 +185,41 @@ def _refuse_beams(stock: Any, processor: Any, params: Any) -> Any:
     return stock(processor, params)
 
 
+def _choice(service: Service, params: Any) -> Choice:
+    try:
+        return service.choice(getattr(params, "extra_args", None))
+    except ValueError as error:
+        raise VLLMValidationError(str(error), parameter="vllm_xargs") from error
+
+
+def _check_early(
+    stock: Any, engine: Any, prompt: Any, sampling_params: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """A stream's request is admitted only after HTTP 200 has gone out."""
+    if service := getattr(engine.input_processor, "attnreal_service", None):
+        _choice(service, sampling_params)
+    return stock(engine, prompt, sampling_params, *args, **kwargs)
+
+
 def _admit(
     stock: Any, processor: Any, request_id: str, prompt: Any, params: Any, *args: Any, **kwargs: Any
 ) -> Any:
     service = getattr(processor, "attnreal_service", None)
     if service is None:
         return stock(processor, request_id, prompt, params, *args, **kwargs)
-    try:
-        choice = service.choice(getattr(params, "extra_args", None))
-    except ValueError as error:
-        raise VLLMValidationError(str(error), parameter="vllm_xargs") from error
+    choice = _choice(service, params)
     request = stock(processor, request_id, prompt, params, *args, **kwargs)
     params = request.sampling_params  # the request's own copy
     if request.resumable and (choice.reallocates or choice.is_guarded):
         raise VLLMValidationError("AttnReal cannot act on streaming input; set attnreal_off")
-    stamps = {STAMP: Choice()}
+    stamps: dict[str, Any] = {STAMP: Choice()}
     if choice.reallocates and any(one.modality in VISUAL for one in request.mm_features or ()):
         if params.min_tokens > LONGEST_ANSWER:
             raise VLLMValidationError(f"under AttnReal min_tokens is at most {LONGEST_ANSWER}")
         params.max_tokens, stamps[STAMP] = min(params.max_tokens, LONGEST_ANSWER), choice
     if choice.is_guarded and _may_end(params):
         guard = {"tokens": service.guard.tokens, "likely": service.guard.likely}
-        stamps[GUARD_STAMP] = {"settings": guard, "is_stock": not choice.reallocates}  # type: ignore[assignment]
+        stamps[GUARD_STAMP] = {"settings": guard, "is_stock": not choice.reallocates}
     params.extra_args = {**(params.extra_args or {}), **stamps}
     return request
 
@@ -214,14 +241,16 @@ def _begin_guarding(stock: Any, processor: Any, request: Any, *args: Any, **kwar
     params = request.sampling_params
     if stamp := _stamp(params, GUARD_STAMP):
         guard = RepeatGuard(LoopGuard(**stamp["settings"]), processor.tokenizer)
-        holder = _Holder(GuardedAnswer(guard, stamp["is_stock"], params.min_tokens), params)
+        holder = _Holder(
+            GuardedAnswer(guard, stamp["is_stock"], params.min_tokens), params.eos_token_id
+        )
         state = processor.request_states[request.request_id]
         state.attnreal_holder = holder  # so that it goes when the request does
         if params.num_logprobs is None:  # the engine sees this, and the client does not
             request.sampling_params = copy.copy(params)
             request.sampling_params.logprobs = 0
         else:
-            _wrap(state.logprobs_processor, "logprobs.update_from_output", holder.pass_log_probs)
+            holder.log_probs = state.logprobs_processor = _HeldLogProbs(state.logprobs_processor)
 
 
 def _guard(stock: Any, processor: Any, engine_core_outputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -242,13 +271,29 @@ def _guard(stock: Any, processor: Any, engine_core_outputs: Any, *args: Any, **k
     return processed
 
 
+class _HeldLogProbs:
+    """Stands before a request's `LogprobsProcessor`, and gives it each row when its token goes."""
+
+    def __init__(self, stock: Any) -> None:
+        self.stock = stock
+        self.rows: list[LogprobsLists] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stock, name)
+
+    def update_from_output(self, output: Any, *_: Any) -> None:
+        self.stock.update_from_output(output)  # only the prompt's are left in it
+        for _token in output.new_token_ids:
+            self.stock._update_sample_logprobs(self.rows.pop(0))
+
+
+@dataclass
 class _Holder:
     """Leaves in each of a request's outputs only the tokens that the guard cannot take back."""
 
-    def __init__(self, answer: GuardedAnswer, params: Any) -> None:
-        self.answer, self.end_token = answer, params.eos_token_id
-        self.wants_log_probs = params.num_logprobs is not None
-        self.held: list[LogprobsLists] = []  # one for each token, if the client wants them
+    answer: GuardedAnswer
+    end_token: int
+    log_probs: _HeldLogProbs | None = None  # if the client wants them
 
     def rewrite(self, output: Any, given: Any) -> None:
         count = len(output.new_token_ids)
@@ -258,17 +303,15 @@ class _Holder:
         log_probs = given.logprobs[:, 0].tolist() if count else []
         tokens, is_cut = self.answer.add(output.new_token_ids, log_probs, ending)
         output.new_token_ids = tokens + [self.end_token] * is_cut
-        if self.wants_log_probs:
-            self.held += [given.slice_request(at, 1) for at in range(count)]
         if is_cut:
             output.finish_reason, output.stop_reason = FinishReason.STOP, STOP_REASON
-            certain = (numpy.array([[self.end_token]]), numpy.zeros((1, 1)), numpy.ones(1, int))
-            self.held[len(tokens) :] = [LogprobsLists(*certain)]
-
-    def pass_log_probs(self, stock: Any, output: Any, *_: Any) -> None:
-        stock(output)  # those of the prompt
-        for _token in output.new_token_ids:
-            stock.__self__._update_sample_logprobs(self.held.pop(0))
+        if self.log_probs is not None:
+            rows = self.log_probs.rows
+            rows += [given.slice_request(at, 1) for at in range(count)]
+            if is_cut:  # the end token was forced, and so is certain
+                width = rows[0].logprobs.shape[1]
+                tables = (numpy.full((1, width), self.end_token), numpy.zeros((1, width)))
+                rows[len(tokens) :] = [LogprobsLists(*tables, numpy.ones(1, int))]
 
 
 # The engine core
@@ -301,11 +344,11 @@ def _start_worker(stock: Any, wrapper: Any) -> None:
         _wrap(runner, "runner.load_model", load_model)
 
 
-class _Shared:
-    """Stands in for a layer's metadata in a step that has rows for both kernels, or only ours."""
+class _Shared(NamedTuple):
+    """Stands in for a layer's metadata in a step that has rows for our kernels."""
 
-    def __init__(self, step: Step, stock: Any = None) -> None:
-        self.step, self.stock = step, stock
+    step: Step
+    stock: Any = None  # vLLM's metadata for the other rows
 
 
 class _Worker:
@@ -314,8 +357,10 @@ class _Worker:
         from vllm.model_executor.layers.attention import Attention
         from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
         from vllm.model_executor.models.utils import extract_layer_index
+        from vllm.v1.worker.gpu import ubatch_utils
         from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 
+        self._sliced = _relied_on(ubatch_utils, "ubatch_utils._slice_input_batch")
         self.runner, state = runner, runner.model_state
         self.backend = "cpu" if runner.device.type == "cpu" else "triton"
         self.table = Table(runner.max_num_reqs, runner.max_model_len, runner.device)
@@ -394,21 +439,12 @@ class _Worker:
             return stock(inputs, mode, tables, slots, groups, cache_config)
         if step.rows_taken == inputs.num_reqs:
             return dict.fromkeys(self.layers, _Shared(step))
-        rest, slots = _without_first(inputs, step), slots[:, step.tokens_taken :]
-        metadata = stock(rest, mode, (table[step.rows_taken :],), slots, groups, cache_config)
+        rows = slice(step.rows_taken, inputs.num_reqs)
+        tokens = slice(step.tokens_taken, inputs.num_tokens)
+        buffers = map(torch.empty_like, (inputs.query_start_loc, inputs.seq_lens))
+        rest = self._sliced(inputs, UBatchSlice(rows, tokens), *buffers)
+        metadata = stock(rest, mode, (table[rows],), slots[:, tokens], groups, cache_config)
         return {name: _Shared(step, own) for name, own in metadata.items()}
-
-
-def _without_first(inputs: Any, step: Step) -> Any:
-    from vllm.v1.worker.gpu.ubatch_utils import _slice_input_batch
-    from vllm.v1.worker.ubatch_utils import UBatchSlice
-
-    rows, tokens = (
-        slice(step.rows_taken, inputs.num_reqs),
-        slice(step.tokens_taken, inputs.num_tokens),
-    )
-    buffers = map(torch.empty_like, (inputs.query_start_loc, inputs.seq_lens))
-    return _slice_input_batch(inputs, UBatchSlice(rows, tokens), *buffers)
 
 
 def _attend(

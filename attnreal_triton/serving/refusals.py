@@ -46,7 +46,8 @@ def check_config(config: Any, service: Service) -> None:
         "attention fused with quantization (fuse_attn_quant)": (
             config.compilation_config.pass_config.fuse_attn_quant
         ),
-        "the V1 model runner": not getattr(config, "use_v2_model_runner", True),  # later the only one
+        # vLLM 0.36 has no other.
+        "the V1 model runner": not getattr(config, "use_v2_model_runner", True),
         f"--logprobs-mode {model.logprobs_mode}: the guard needs raw_logprobs": (
             service.guard is not None and model.logprobs_mode != "raw_logprobs"
         ),

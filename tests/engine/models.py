@@ -29,7 +29,8 @@ def saved(name, folder):
     model.save_pretrained(folder)
     processor = families.processor_of(name)
     processor.chat_template = (
-        "{% for part in messages[0].content %}{{ part.text or '<image>' }} {% endfor %}"
+        "{% for message in messages %}{% for part in message['content'] %}"
+        "{{ part['text'] or '<image>' }} {% endfor %}{% endfor %}"
     )
     processor.save_pretrained(folder)
     weights = safetensors.torch.load_file(folder / "model.safetensors")

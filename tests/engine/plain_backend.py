@@ -1,4 +1,4 @@
-"""vLLM's Triton backend with its metadata and pages, but with plain attention that a CPU runs fast."""
+"""vLLM's Triton backend with its metadata and pages, and plain attention that a CPU runs fast."""
 
 import torch
 from vllm.v1.attention.backends.triton_attn import TritonAttentionBackend, TritonAttentionImpl

@@ -1,4 +1,4 @@
-"""The platform of `cpu_platform.py`, and stand-ins for what Triton's interpreter runs too slowly."""
+"""The platform of `cpu_platform.py`, with stand-ins for what the interpreter runs too slowly."""
 
 import os
 

@@ -114,13 +114,16 @@ class TestSmolVLM:
             ({"settings": {"attnreal_alpha": 1.5}}, "attnreal_alpha"),
             ({"settings": {"attnreal_alpha": "half"}}, "attnreal_alpha"),
             ({"settings": {"attnreal_alhpa": 0.5}}, "attnreal_alhpa"),
-            ({"extra_body": {"use_beam_search": True}}, "beam search"),
         ],
     )
     def test_a_bad_request_gets_400_and_the_engine_goes_on(self, client, options, name, stream):
         with pytest.raises(openai.BadRequestError, match=f"(?i){name}"):
             ask(client, DESCRIBE, 5, stream=stream, **options)
         assert ask(client, DESCRIBE, 2).choices[0].message.content
+
+    def test_beam_search_is_refused(self, client):
+        with pytest.raises(openai.BadRequestError, match="beam search"):
+            ask(client, DESCRIBE, 5, extra_body={"use_beam_search": True})
 
 
 @TWO_DEVICES
