@@ -134,9 +134,9 @@ def _machine(machine: dict[str, Any]) -> str:
     ]
     sections += [
         "### vLLM",
-        "Each cell has a stock engine, then alpha 0.9, then that with the guard.",
+        "Each cell has a stock engine, then ours.",
         table(
-            ["Requests", "Tokens/s", "First token, s"],
+            ["Mode", "Requests", "Tokens/s", "First token, s"],
             map(_serving_line, _rows(machine, "serving")),
         ),
     ]
@@ -195,10 +195,10 @@ def _generation_line(row: Row) -> list[Any]:
 
 def _serving_line(row: Row) -> list[Any]:
     cells = (
-        " / ".join(format(took(row, name, measure), style) for name in row["times"])
+        " / ".join(format(took(row, name, measure), style) for name in ("stock", "ours"))
         for measure, style in (("tokens_per_s", ".1f"), ("first_token_s", ".3f"))
     )
-    return [row["requests"], *cells]
+    return [row["mode"], row["requests"], *cells]
 
 
 def _times_line(row: Row) -> list[Any]:

@@ -1,12 +1,13 @@
 """vLLM with the method on, against a stock engine: `python -m bench.serving`, with the vllm extra.
 
-Both engines live in this process and take turns. On a CPU, vLLM's own small kernels run in Triton's
-interpreter; their time is taken out, since it would hide ours.
+Both engines live in this process and take turns at each step. On a CPU, vLLM's own small kernels
+run in Triton's interpreter; their time is taken out, since it would hide ours.
 """
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import math
 import os
 import statistics
@@ -25,7 +26,8 @@ from tests.engine import cpu_platform
 from .session import RESULTS, Session
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-CONCURRENCY, ROUNDS, TOKENS = (1, 8, 32), 5, 64
+CONCURRENCY, ROUNDS, TOKENS = (1, 8, 32), 3, 64
+MODES = {"alpha": {"attnreal_alpha": 0.9}, "alpha and guard": {}}
 
 
 class Clock:
@@ -69,19 +71,26 @@ def answers(engine: Any, requests: int, settings: dict[str, float], clock: Clock
         yield clock.now() - began, outputs
 
 
-def measured(engine: Any, requests: int, settings: dict[str, float], clock: Clock) -> Any:
-    seconds, texts = 0.0, [""] * requests
-    firsts: dict[str, float] = {}
-    for taken, outputs in answers(engine, requests, settings, clock):
-        seconds += taken
-        for output in outputs:
-            firsts.setdefault(output.request_id, seconds)
-            texts[int(output.request_id)] += output.outputs[0].text
-    times = {
-        "tokens_per_s": requests * TOKENS / seconds,
-        "first_token_s": statistics.mean(firsts.values()),
-    }
-    return times, texts
+def measured(contenders: dict[str, Any], requests: int, clock: Clock) -> dict[str, Any]:
+    """Of each engine and its settings: the times, and the first answer."""
+    runs = [answers(engine, requests, own, clock) for engine, own in contenders.values()]
+    steps = zip(*itertools.zip_longest(*runs, fillvalue=(0.0, [])), strict=True)
+    found = {}
+    for name, own in zip(contenders, steps, strict=True):
+        seconds, text = 0.0, ""
+        firsts: dict[str, float] = {}
+        for taken, outputs in own:
+            seconds += taken
+            for output in outputs:
+                firsts.setdefault(output.request_id, seconds)
+                text += output.outputs[0].text * (output.request_id == "0")
+        first = statistics.mean(firsts.values())
+        found[name] = {
+            "tokens_per_s": requests * TOKENS / seconds,
+            "first_token_s": first,
+            "text": text,
+        }
+    return found
 
 
 def main() -> None:
@@ -105,32 +114,24 @@ def main() -> None:
     ours = vllm.LLM(
         **ar.vllm_options(MODEL, ar.AttnReal(0.9), ar.LoopGuard(), **options)
     ).llm_engine
-    contenders = {
-        "stock": (stock, {}),
-        "alpha": (ours, {"attnreal_alpha": 0.9}),
-        "alpha and guard": (ours, {}),
-    }
     clock = Clock()
-    texts = [measured(engine, 1, settings, clock)[1] for engine, settings in contenders.values()]
-    if not texts[0] != texts[1] == texts[2]:
-        raise RuntimeError(f"the method did not act: {texts}")
     session.begin("serving", math.inf)
-    for requests in CONCURRENCY:
-        rounds = [
-            {
-                name: measured(engine, requests, settings, clock)[0]
-                for name, (engine, settings) in contenders.items()
-            }
-            for _ in range(ROUNDS)
-        ]
+    for requests, (mode, settings) in itertools.product(CONCURRENCY, MODES.items()):
+        contenders = {"stock": (stock, {}), "ours": (ours, settings)}
+        warm_up = measured(contenders, 1, clock)
+        if warm_up["stock"]["text"] == warm_up["ours"]["text"]:
+            raise RuntimeError("the method did not act")
+        rounds = [measured(contenders, requests, clock) for _ in range(ROUNDS)]
         times = {
             name: {
                 measure: round(statistics.median(one[name][measure] for one in rounds), 4)
-                for measure in rounds[0][name]
+                for measure in ("tokens_per_s", "first_token_s")
             }
             for name in contenders
         }
-        session.add(requests=requests, tokens=TOKENS, dtype=options["dtype"], times=times)
+        session.add(
+            mode=mode, requests=requests, tokens=TOKENS, dtype=options["dtype"], times=times
+        )
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -69,10 +70,6 @@ class Target(NamedTuple):
 
 def _over_plain(row: Row) -> float | None:
     return over(row, fastest(row, "plain"))
-
-
-def _served(name: str, measure: str) -> Callable[[Row], float | None]:
-    return lambda row: took(row, name, measure) / took(row, "stock", measure)
 
 
 def _host(name: str) -> Callable[[Row], float | None]:
@@ -285,7 +282,13 @@ TARGETS = [
         "<= 1.2",
     ),
     *(
-        Target(f"vLLM, {name}: {label}", "serving", _served(name, measure), bound, bound)
+        Target(
+            f"vLLM, {name}: {label}",
+            "serving",
+            _mode(name, functools.partial(over, name="stock", measure=measure)),
+            bound,
+            bound,
+        )
         for name in ("alpha", "alpha and guard")
         for label, measure, bound in (
             ("tokens/s ÷ stock", "tokens_per_s", ">= 0.95"),

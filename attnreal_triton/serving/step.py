@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..ops import dispatch, recent
-from ..ops.call import BOTTOM_RIGHT, FEW_QUERIES, Call, Layer, Plan
+from ..ops import dispatch
+from ..ops.call import BOTTOM_RIGHT, FEW_QUERIES, Call, Plan
 from .table import Prompt, Table
 
 # A graph's workspace is sized before any answer exists: 4 bytes for each of these, in each row.
@@ -49,8 +49,19 @@ class Part(NamedTuple):
 
     @property
     def is_even(self) -> bool:
-        rows, tokens = (span.stop - span.start for span in (self.rows, self.tokens))
-        return bool(tokens == rows * self.queries)
+        rows, tokens = self.rows, self.tokens
+        return bool(tokens.stop - tokens.start == (rows.stop - rows.start) * self.queries)
+
+    def of(self, packed: Tensor) -> Tensor:
+        """Its tokens as `[batch, heads, queries, dim]`; in one row, unless all have as many."""
+        (_, heads, dim), (token, head, column) = packed.shape, packed.stride()
+        start, count = self.tokens.start, self.tokens.stop - self.tokens.start
+        length = self.queries if self.is_even else count
+        shape, strides = (
+            (count // length, heads, length, dim),
+            (length * token, head, token, column),
+        )
+        return packed.as_strided(shape, strides, packed.storage_offset() + start * token)
 
 
 class LayerFacts(NamedTuple):
@@ -66,7 +77,7 @@ class Step:
         """The rows from `rows_taken` on are for vLLM's kernel, which must run first."""
         self.table, self.batch, self.parts, self.backend = table, batch, parts, backend
         self.rows_taken, self.tokens_taken = rows_taken, sum(batch.queries[:rows_taken])
-        self._plans: dict[object, Plan] = {}
+        self._plans: dict[object, list[Plan]] = {}
 
     @staticmethod
     def of(table: Table, batch: Batch, backend: str) -> Step | None:
@@ -113,18 +124,17 @@ class Step:
     def attend(self, facts: LayerFacts, query: Tensor, pages: Tensor, output: Tensor) -> None:
         """`query` and `output` are `[tokens, heads, dim]`; `pages` is the layer's cache."""
         key, value = pages.chunk(2, -1)
-        for index, part in enumerate(self.parts):
-            shape = (-1, part.queries) if part.is_even else (1, -1)
-            layer = (query[part.tokens].unflatten(0, shape).transpose(1, 2), key, value, None, None)
-            kind = (index, facts, recent.describe(layer))
-            if (plan := self._plans.get(kind)) is None:
-                plan = dispatch.plan(self._call(part, facts, layer), self.backend)
-                self._plans[kind] = plan
-            output[part.tokens].unflatten(0, shape).copy_(plan(layer).transpose(1, 2))
+        kind = (facts, query.shape, query.stride(), pages.stride())
+        if (plans := self._plans.get(kind)) is None:
+            calls = (self._call(part, facts, part.of(query), key, value) for part in self.parts)
+            plans = self._plans[kind] = [dispatch.plan(call, self.backend) for call in calls]
+        for part, plan in zip(self.parts, plans, strict=True):
+            part.of(output).copy_(plan((part.of(query), key, value, None, None)))
 
-    def _call(self, part: Part, facts: LayerFacts, layer: Layer) -> Call:
+    def _call(
+        self, part: Part, facts: LayerFacts, query: Tensor, key: Tensor, value: Tensor
+    ) -> Call:
         table, batch, rows = self.table, self.batch, part.rows
-        query, key, value, _, _ = layer
         alpha = table.alpha if facts.is_chosen else table.alpha_in_other_layers
         return Call(
             query, key, value, table.layout(rows, part.first_output), facts.scale,
