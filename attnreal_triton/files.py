@@ -1,45 +1,31 @@
-"""Reading users' pictures and text, and writing files so that a kill loses nothing."""
+"""Reading users' text, and writing files so that a kill loses nothing."""
 
 from __future__ import annotations
 
-import io
+import hashlib
 import json
 import os
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from . import extras
-
 PathLike = str | os.PathLike[str]
 
 
-def open_picture(path: PathLike) -> Any:
-    """An upright 8-bit RGB picture, with anything transparent shown on white."""
-    with extras.needed("models"):
-        from PIL import Image, ImageCms, ImageOps
+class RepeatedKey(ValueError):
+    """JSON readers keep the last value and drop the others unsaid."""
 
-    try:
-        with Image.open(path) as stored:
-            picture: Any = ImageOps.exif_transpose(stored)
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise OSError(
-            f"cannot read the picture {path}: {getattr(error, 'strerror', None) or error}"
-        ) from error
-    if picture.mode.startswith(("I", "F")):  # converting would clip all but the darkest to white
-        picture = picture.convert("F")
-        brightest = picture.getextrema()[1]
-        full_scale = 1 if stored.mode == "F" and brightest <= 1 else 65535
-        if not stored.mode.startswith("I;16") and 1 < brightest <= 255:
-            full_scale = 255
-        return picture.point(lambda value: value * (255 / full_scale) + 0.5).convert("RGB")
-    if picture.mode == "CMYK" and (profile := picture.info.get("icc_profile")):
-        screen = ImageCms.createProfile("sRGB")
-        return ImageCms.profileToProfile(picture, io.BytesIO(profile), screen, outputMode="RGB")
-    if picture.has_transparency_data:
-        white = Image.new("RGBA", picture.size, "white")
-        picture = Image.alpha_composite(white, picture.convert("RGBA"))
-    return picture.convert("RGB")
+
+def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise RepeatedKey(f"the key {key!r} comes twice in one object")
+    return found
+
+
+JSON = json.JSONDecoder(object_pairs_hook=unique)
 
 
 def read_text(path: PathLike) -> str:
@@ -51,8 +37,8 @@ def read_text(path: PathLike) -> str:
 
 def read_json(path: PathLike) -> Any:
     try:
-        return json.loads(read_text(path))
-    except json.JSONDecodeError as error:
+        return JSON.decode(read_text(path))
+    except (json.JSONDecodeError, RepeatedKey, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
 
 
@@ -72,7 +58,8 @@ def read_versioned(path: PathLike, kind: str, version: int) -> dict[str, Any]:
 def write_whole(path: PathLike, lines: Iterable[str]) -> None:
     """The file appears complete, or not at all."""
     partial = Path(f"{path}.{os.getpid()}.partial")
-    with partial.open("w", encoding="utf-8") as file:
+    # A name's undecodable bytes become JSON's escapes, and so come back as they were.
+    with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
         file.writelines(f"{line}\n" for line in lines)
         file.flush()
         os.fsync(file.fileno())
@@ -81,3 +68,22 @@ def write_whole(path: PathLike, lines: Iterable[str]) -> None:
 
 def write_json(path: PathLike, content: Any) -> None:
     write_whole(path, [json.dumps(content, indent=1, ensure_ascii=False)])
+
+
+def fingerprint(paths: Iterable[PathLike]) -> str:
+    """A hash of these files' bytes."""
+    digest = hashlib.sha256()
+    for path in paths:
+        with open(path, "rb") as file:
+            while chunk := file.read(2**20):
+                digest.update(chunk)
+    return digest.hexdigest()[:16]
+
+
+def check_output(path: PathLike, inputs: Iterable[PathLike | None]) -> None:
+    """Before any work: `path` can be written, and is none of `inputs` under any name."""
+    path = Path(path)
+    if not path.parent.is_dir() or path.is_dir():
+        raise ValueError(f"cannot write {path}: name a file in a folder that exists")
+    if path.exists() and any(one and Path(one).exists() and path.samefile(one) for one in inputs):
+        raise ValueError(f"cannot write {path}: it is an input; name another file")

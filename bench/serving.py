@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 import attnreal_triton as ar
-from attnreal_triton import files
+from attnreal_triton.pictures import open_picture
 from tests.engine import cpu_platform
 
 from .session import RESULTS, Session
@@ -52,7 +52,7 @@ def answers(engine: Any, requests: int, settings: dict[str, float], clock: Clock
     from vllm import SamplingParams
     from vllm.sampling_params import RequestOutputKind
 
-    photo = files.open_picture(cpu_platform.ROOT / "examples/coffee.jpg")
+    photo = open_picture(cpu_platform.ROOT / "examples/coffee.jpg")
     params = SamplingParams(
         temperature=0, min_tokens=TOKENS, max_tokens=TOKENS, extra_args=settings,
         output_kind=RequestOutputKind.DELTA,

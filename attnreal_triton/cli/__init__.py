@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import sys
+import warnings
 from collections.abc import Sequence
 
 from .. import __version__
-from . import calibrate, describe, evaluate, harm, inspect, score, serve
+from ..terminal import one_line, tell
+from . import calibrate, compare, describe, evaluate, harm, inspect, score, serve
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,6 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "inspect": inspect,
         "eval": evaluate,
         "score": score,
+        "compare": compare,
         "harm": harm,
         "calibrate": calibrate,
         "serve": serve,
@@ -33,12 +35,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     options, others = parser.parse_known_args(argv)
     if options.run is serve.run:
         options.others = others
+    elif options.run is compare.run and not any(one.startswith("-") for one in others):
+        options.answers += others  # argparse takes positional arguments only in one run
     elif others:
-        parser.error(f"unrecognized arguments: {' '.join(others)}")
+        parser.error(one_line(f"unrecognized arguments: {' '.join(others)}"))
     try:
-        options.run(options)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: tell(f"attnreal: {message}")
+            options.run(options)
     except (OSError, ValueError, TypeError, ImportError) as error:
-        print(f"attnreal: {' '.join(str(error).split())}", file=sys.stderr)
+        tell(f"attnreal: {error}")
         return 1
     except KeyboardInterrupt:
         return 130

@@ -8,14 +8,20 @@ import json
 from typing import Any
 
 from .. import extras
+from ..evaluation import tables
+from ..evaluation.benchmark import Sources
+from ..evaluation.chair import Chair
 from ..evaluation.plots import layer_span
 from ..methods.settings import as_layers
-from . import evaluate, harm, score, shared
+from ..terminal import show
+from . import evaluate, harm, scoring_options, shared
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    evaluate.add_run_options(parser, batch_size=8, max_new_tokens=256)
-    score.add_chair_options(parser, required=True)
+    parser.add_argument("photos", metavar="FOLDER")
+    parser.add_argument("--json", action="store_true")
+    evaluate.add_run_options(parser, max_new_tokens=256)
+    scoring_options.add_truth(parser, required=True)
     parser.add_argument(
         "--held-out", metavar="FOLDER", help="photos to report on; by default a quarter of FOLDER"
     )
@@ -44,19 +50,20 @@ def run(options: argparse.Namespace) -> None:
             "so none was saved"
         )
     if not options.json:
-        print(f"plot: {options.out / 'calibration.png'}")
-        print(f"use: --settings {options.out / 'settings.json'}")
+        show(f"plot: {options.out / 'calibration.png'}")
+        show(f"use: --settings {options.out / 'settings.json'}")
 
 
 def _calibrate(options: argparse.Namespace) -> Any:
-    from ..evaluation import calibration, runs
+    from ..evaluation import calibration, runs, workers
+
+    sources = Sources(truth=options.truth, synonyms=options.synonyms)
+    scorer = Chair.of(sources)
 
     def photos(folder: str) -> Any:
-        items = evaluate.limited(runs.photos_in(folder, options.prompt), options)
-        scorer.check_known([item.image for item in items])
-        return calibration.Photos(folder, items)
+        asking = (options.prompt, None, options.limit, options.seed)
+        return calibration.Photos(folder, runs.items_for(scorer, sources, folder, *asking))
 
-    scorer = score.chair_scorer(options)
     tuning = photos(options.photos)
     if options.held_out:
         held_out = photos(options.held_out)
@@ -64,9 +71,9 @@ def _calibrate(options: argparse.Namespace) -> Any:
         tuning, held_out = calibration.split(tuning, options.seed)
     spans = [as_layers(span) for span in options.layers.split(",")]
     candidates = calibration.grid(options.alpha, options.threshold, spans)
-    generation = {"max_new_tokens": options.max_new_tokens, "num_beams": 1}
+    generation = runs.generation(options.max_new_tokens)
     settings = runs.Settings((), (), generation, options.batch_size, options.seed)
-    load_vlm = functools.partial(shared.load_vlm, options, runs.process_share()[2])
+    load_vlm = functools.partial(shared.load_vlm, options, workers.own_gpu())
     return calibration.calibrate(
         load_vlm, tuning, held_out, candidates, scorer, options.out, settings
     )
@@ -80,14 +87,14 @@ def _print(result: dict[str, Any], options: argparse.Namespace) -> None:
     print(f"{'':44}CHAIRi    F1  words  true false equal-recall  repeating")
     for index, row in enumerate(result["rows"]):
         chosen = "  <- chosen" * (index == result["best"])
-        print(_line(row), harm.verdict(row["harm"]) + chosen if row["harm"] else chosen)
+        show(f"{_line(row)} {harm.verdict(row['harm']) if row['harm'] else ''}{chosen}")
     for one in result["one_row"]:
         print(f"one row, alpha {one['alpha']:g}: {harm.verdict(one['harm'])}")
     if held_out := result["held_out"]:
         print(
             f"On the held-out photos, with one_row_alpha {held_out['methods'][0]['one_row_alpha']}:"
         )
-        shared.print_summary(held_out["scores"], as_json=False)
+        show(tables.in_full(held_out["scores"]))
 
 
 def _line(row: dict[str, Any]) -> str:
@@ -95,8 +102,8 @@ def _line(row: dict[str, Any]) -> str:
     label = "+".join(method["name"] for method in row["methods"])
     label += f" {first['alpha']:g}, threshold {first['threshold']:g}, {layer_span(first['layers'])}"
     true, false, equal = (
-        shared.figure(scores.get("ratios", {}).get(name))
+        tables.figure(scores.get("ratios", {}).get(name))
         for name in ("true_objects", "false_objects", "false_at_equal_recall")
     )
     line = "{:44}{chair_i:6.1f}{f1:6.1f}{words:7.0f}".format(label, **scores)
-    return f"{line}{true:>6}{false:>6}{equal:>13}{shared.figure(scores.get('repeating')):>11}"
+    return f"{line}{true:>6}{false:>6}{equal:>13}{tables.figure(scores.get('repeating')):>11}"

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import functools
+import itertools
 import json
-from typing import Any
 
-from .. import files
 from ..methods import catalogue
-from ..methods.attnreal import AttnReal
-from ..methods.method import overrides
+from ..methods.recipes import STOCK
+from ..pictures import open_picture
+from ..terminal import one_line, show
 from . import shared
 
 
@@ -25,47 +26,28 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     recipes = shared.recipes(options)
-    if options.compare and all(methods for _, methods in recipes):
-        recipes.insert(0, ("none", ()))
+    if options.compare and all(recipes.values()):
+        recipes = {STOCK: (), **recipes}
     for path in options.photos:  # before the slow part
-        files.open_picture(path)
+        open_picture(path)
     vlm = shared.load_vlm(options)
-    from ..hf.answering import answer
+    from ..evaluation.describing import describe
 
-    # Recipes that differ only in AttnReal's settings run as one batch on one prompt.
-    is_sweep = len(recipes) > 1 and all(
-        len(methods) < 2 and all(isinstance(method, AttnReal) for method in methods)
-        for _, methods in recipes
-    )
+    has_several = len(options.photos) > 1, len(recipes) > 1
+    write = (lambda _: None) if options.json else functools.partial(show, end="")
     for path in options.photos:
-        question = [[files.open_picture(path)]], [options.prompt]
-        for group in [recipes] if is_sweep else [[recipe] for recipe in recipes]:
-            asked = [methods or [AttnReal(1.0)] * is_sweep for _, methods in group]
-            generation: dict[str, Any] = {"max_new_tokens": options.max_new_tokens}
-            streams = not any(overrides(method, "search") for method in asked[0])
-            if not options.json:
-                _heading(path, group[0][0], options, len(recipes))
-            if streams and not options.json:
-                generation["streamer"] = vlm.streamer(lambda text: print(text, end="", flush=True))
-            answers = [found for [found] in answer(vlm, *question, asked, **generation)]
-            for index, ((label, methods), found) in enumerate(zip(group, answers, strict=True)):
-                if options.json:
-                    record = {"photo": path, "model": options.model, "method": label}
-                    record.update(settings=catalogue.describe(methods), text=found.text)
-                    record.update(ended=found.ended, cut_off=found.ended == "limit")
-                    print(json.dumps(record), flush=True)
-                    continue
-                if index:
-                    _heading(path, label, options, len(recipes))
-                print(
-                    found.text if index or not streams else "",
-                    end="\n\n" if len(recipes) * len(options.photos) > 1 else "\n",
+
+        def begin(name: str, path: str = path) -> None:
+            parts = (path, "no mitigation" if name == STOCK else name)
+            if heading := ": ".join(itertools.compress(parts, has_several)):
+                write(f"== {one_line(heading)} ==\n")
+
+        asked = (open_picture(path), options.prompt, recipes, options.max_new_tokens)
+        for name, found in describe(vlm, *asked, begin, write):
+            write("\n\n" if any(has_several) else "\n")
+            if options.json:
+                record = {"photo": path, "model": options.model, "method": name}
+                record.update(settings=catalogue.describe(recipes[name]), text=found.text)
+                show(
+                    json.dumps({**record, "ended": found.ended, "cut_off": found.ended == "limit"})
                 )
-
-
-def _heading(path: str, label: str, options: argparse.Namespace, recipes: int) -> None:
-    parts = [path] * (len(options.photos) > 1) + ["no mitigation" if label == "none" else label] * (
-        recipes > 1
-    )
-    if parts:
-        print(f"== {': '.join(parts)} ==", flush=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 from .. import extras
 from ..methods import catalogue
+from ..terminal import show
 from . import shared
 
 
@@ -21,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    labels, recipes = zip(*shared.recipes(options), strict=True)
+    labels, recipes = zip(*shared.recipes(options).items(), strict=True)
     if not all(recipes):
         raise ValueError("there is nothing to check with --method none")
     with extras.needed("eval"):
@@ -35,7 +36,7 @@ def run(options: argparse.Namespace) -> None:
         if options.json:
             print(json.dumps({"method": label, "settings": catalogue.describe(methods), **report}))
             continue
-        print(f"{label}: {verdict(report)}")
+        show(f"{label}: {verdict(report)}")
         for kind, counts in report["kinds"].items():
             print(
                 "  {:14}{right:4} right{spoiled:4} spoiled{mended:4} mended".format(kind, **counts)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from .. import extras, files
 from ..methods.enar import EnAR
+from ..pictures import open_picture
+from ..terminal import show
 from . import shared
 
 
@@ -20,12 +22,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    methods, picture = shared.one_recipe(options), files.open_picture(options.photo)
+    methods, picture = shared.one_recipe(options), open_picture(options.photo)
     out = options.out or Path(f"{Path(options.photo).stem}-inspect.png")
     if not methods:
         raise ValueError("there is nothing to inspect with --method none")
-    if not out.parent.is_dir() or out.resolve() == Path(options.photo).resolve():
-        raise ValueError(f"cannot write {out}: name a new file in a folder that exists")
+    if not out.suffix:  # or matplotlib would add it, after the check
+        out = out.with_suffix(".png")
+    if out.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp", ".eps"):
+        raise ValueError(f"cannot write {out}: name a PNG, SVG or PDF file")
+    files.check_output(out, [options.photo, options.settings])
     vlm = shared.load_vlm(options)
     with extras.needed("models"):
         from ..evaluation import inspection
@@ -38,4 +43,4 @@ def run(options: argparse.Namespace) -> None:
             vlm, picture, options.prompt, methods, options.max_new_tokens
         )
     drawing.savefig(out)
-    print(out)
+    show(out)

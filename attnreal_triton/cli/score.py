@@ -1,63 +1,41 @@
-"""Score answers with CHAIR, POPE or AMBER."""
+"""Score any model's answers on a benchmark."""
 
 from __future__ import annotations
 
 import argparse
-import functools
+import json
 from typing import Any
 
-from ..evaluation import amber, chair, pope, records
-from . import shared
-
-
-def add_chair_options(parser: argparse.ArgumentParser, required: bool) -> None:
-    parser.add_argument(
-        "--truth",
-        action="append",
-        required=required,
-        metavar="FILE",
-        help="COCO's instances and captions files (repeat it), or a JSON map of id to classes",
-    )
-    parser.add_argument("--synonyms", metavar="FILE", help="CHAIR's table; fetched if not given")
-
-
-def chair_scorer(options: argparse.Namespace) -> Any:
-    return chair.Chair(options.truth, options.synonyms)
+from ..evaluation import benchmarks, comparison, tables
+from ..terminal import show
+from . import scoring_options
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    benchmarks = parser.add_subparsers(dest="benchmark", required=True)
-    parsers = {name: benchmarks.add_parser(name) for name in ("chair", "pope", "amber")}
-    add_chair_options(parsers["chair"], required=True)
-    parsers["pope"].add_argument(
-        "--questions", metavar="FILE", help="if the answers carry no labels"
+    parser.add_argument("benchmark", choices=benchmarks.BENCHMARKS)
+    parser.add_argument(
+        "answers", metavar="ANSWERS", help="JSON, JSON Lines, CSV, or a run's folder"
     )
-    parsers["amber"].add_argument(
-        "--data", metavar="FOLDER", help="AMBER's data folder; fetched if not given"
-    )
-    for one in parsers.values():
-        one.add_argument(
-            "answers", metavar="ANSWERS", help="JSON, JSON Lines, CSV, or a run's folder"
-        )
-        one.add_argument(
-            "--against", metavar="ANSWERS", help="another run, for a paired comparison"
-        )
-        one.add_argument(
-            "--max-words", type=shared.positive, metavar="N", help="cut ANSWERS to this length"
-        )
-        one.add_argument("--json", action="store_true")
+    parser.add_argument(
+        "--against", action="append", default=[], metavar="ANSWERS",
+        help="others, for a paired comparison; repeat it for several",
+    )  # fmt: skip
+    parser.add_argument("--photos", metavar="FOLDER", help="for a judge that sees them")
+    parser.add_argument("--json", action="store_true", help="a line for each comparison")
+    scoring_options.add_sources(parser)
+    scoring_options.add_reading(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    answers = records.read(options.answers)
-    if options.max_words:
-        answers = records.shortened(answers, options.max_words)
-    if options.benchmark == "chair":
-        score = chair_scorer(options).score
-    elif options.benchmark == "amber":
-        score = amber.Amber(options.data).score
-    else:
-        questions = records.read(options.questions) if options.questions else None
-        score = functools.partial(pope.score, questions=questions)
-    against = score(records.read(options.against)) if options.against else None
-    shared.print_summary(score(answers).summary(against), options.json)
+    benchmark = benchmarks.build(options.benchmark, scoring_options.sources(options))
+    answers, *others = map(comparison.Source.parse, (options.answers, *options.against))
+    found = comparison.summaries(benchmark, answers, others, scoring_options.reading(options))
+    print_summaries(found, options.json)
+
+
+def print_summaries(summaries: list[dict[str, Any]], as_json: bool) -> None:
+    show(
+        "\n".join(map(json.dumps, summaries))
+        if as_json
+        else "\n\n".join(map(tables.in_full, summaries))
+    )

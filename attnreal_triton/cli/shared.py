@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import argparse
-import json
 import sys
 from typing import Any
 
 import torch
 
 from .. import extras
+from ..evaluation.benchmark import DESCRIBE
 from ..methods import catalogue, plugins
 from ..methods.method import Method
+from ..methods.recipes import Recipes, named
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-DEFAULT_PROMPT = "Please describe this image in detail."
 
 
 def positive(text: str) -> int:
@@ -36,7 +36,10 @@ def device(text: str) -> str:
 
 
 def add_model_options(
-    parser: argparse.ArgumentParser, max_new_tokens: int, has_own_task: bool = False
+    parser: argparse.ArgumentParser,
+    max_new_tokens: int,
+    has_own_task: bool = False,
+    prompt: str | None = DESCRIBE,
 ) -> None:
     parser.add_argument("--model", default=DEFAULT_MODEL, help="hub name or folder (%(default)s)")
     parser.add_argument("--revision", help="of a model on the hub")
@@ -46,7 +49,7 @@ def add_model_options(
     )
     if not has_own_task:
         parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"))
-        parser.add_argument("--prompt", default=DEFAULT_PROMPT)
+        parser.add_argument("--prompt", default=prompt)
     parser.add_argument("--max-new-tokens", type=positive, default=max_new_tokens, metavar="N")
 
 
@@ -72,32 +75,14 @@ def add_method_options(parser: argparse.ArgumentParser, several: bool = False) -
     )  # fmt: skip
 
 
-def recipes(options: argparse.Namespace) -> list[tuple[str, tuple[Method, ...]]]:
-    """Each (label, methods) that the options ask for."""
+def recipes(options: argparse.Namespace) -> Recipes:
     for place in options.imports:
         plugins.load_module(place)
-    if options.settings:
-        if options.alpha or options.set:
-            raise ValueError("--settings holds all settings; edit the file, or use --method")
-        return [("settings", catalogue.load_settings(options.settings, options.model))]
-    names = (options.method or ("attnreal" if options.alpha or options.set else "default")).split(
-        ","
-    )
-    found = {}
-    for alpha in options.alpha or [None]:
-        assignments = options.set + ([] if alpha is None else [f"alpha={alpha}"])
-        for name, methods in zip(
-            names, catalogue.parse(names, assignments, options.model), strict=True
-        ):
-            if alpha is not None:
-                name = name.replace("anchored", f"anchored {alpha:g}")
-                name = name.replace("attnreal", f"alpha {alpha:g}")
-            found[name] = methods
-    return list(found.items())
+    return named(options.model, options.method, options.settings, options.alpha, options.set)
 
 
 def one_recipe(options: argparse.Namespace) -> tuple[Method, ...]:
-    [(_, methods), *others] = recipes(options)
+    [methods, *others] = recipes(options).values()
     if others:
         raise ValueError("this command takes one method and one alpha")
     return methods
@@ -114,27 +99,3 @@ def load_vlm(
         options.model, revision=options.revision, device=options.device or device,
         dtype=dtype or options.dtype, tiles=not options.no_tiles,
     )  # fmt: skip
-
-
-def figure(value: float | None) -> str:
-    return "-" if value is None else f"{value:.2f}"
-
-
-def print_summary(summary: dict[str, Any], as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(summary))
-        return
-    difference = summary.get("difference")
-    print(f"{'':14}{'score':>8}  95% interval" + ("     difference, paired" if difference else ""))
-    for name, (low, high) in summary["intervals"].items():
-        line = f"{name:14}{summary[name]:8.2f}  {f'{low:.1f} to {high:.1f}':17}"
-        if difference:
-            line += "{:+.2f} ({:+.1f} to {:+.1f})".format(
-                difference[name], *difference["intervals"][name]
-            )
-        print(line.rstrip())
-    ratios = summary.get("ratios", {"intervals": {}})
-    for name, (low, high) in ratios["intervals"].items():
-        print(f"{name} ÷ the other's: {figure(ratios[name])} ({figure(low)} to {figure(high)})")
-    unreadable = f"; {summary['unreadable']} unreadable, left out" if summary["unreadable"] else ""
-    print(f"{summary['count']} answers{unreadable}")

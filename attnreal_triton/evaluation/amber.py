@@ -1,67 +1,164 @@
-"""AMBER's generative task (Wang et al., 2023)."""
+"""AMBER (Wang et al., 2023): captions, and from id 1005 on, yes-or-no questions."""
 
 from __future__ import annotations
 
+import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from .. import extras, files
-from . import downloads, records
+from . import downloads, questions, records, yes_no
+from .benchmark import Answer, Benchmark, Question, Reading, Sources, Verdict
+from .fields import IMAGE_NAMES, stem, text_in, value
 from .records import Record
-from .statistics import Counts, Scores, ratio
+from .statistics import Counts, Mark, ratio
 
 SIMILAR = 0.8
 PIPELINE = "en_core_web_lg"
-_FILES = ("annotations.json", "relation.json", "safe_words.txt")
+PROMPT = "Describe this image."
+GENERATIVE, YES_NO = "generative", "yes or no"
+_GROUPS = {  # by the type in the annotations; any other is a relation
+    "generative": (GENERATIVE,),
+    "discriminative-hallucination": (YES_NO, "existence"),
+    **{
+        f"discriminative-attribute-{kind}": (YES_NO, "attribute", kind)
+        for kind in ("state", "number", "action")
+    },
+}
 
 
-class Amber:
-    """`data` is a folder with AMBER's files; `language` a loaded spaCy pipeline with vectors."""
+class Amber(Benchmark):
+    """`data` is a folder with AMBER's files; `language` a loaded spaCy pipeline with vectors.
+
+    Only captions need the pipeline, or any file but the annotations.
+    """
+
+    name = "amber"
+    takes = ("data", "questions")
+    columns = ("chair", "cover", "hal", "cog", "accuracy", "f1")
+    beside = ("exact_accuracy", "unclear")
+    axes = ("cover", "chair")
+    asked: Sequence[Question] = ()
 
     def __init__(self, data: files.PathLike | None = None, language: Any = None) -> None:
-        annotations, relations, safe = (
-            Path(data, name) if data else downloads.fetch(name, "--data") for name in _FILES
-        )
-        entries = files.read_json(annotations)
-        self.images = {str(one["id"]): one for one in entries if one["type"] == "generative"}
-        self.related: dict[str, list[str]] = files.read_json(relations)
-        self.safe = set(files.read_text(safe).split())
-        self.counted = {*self.related, *(word for words in self.related.values() for word in words)}
-        self.language = language or _pipeline()
-        self._vector = functools.cache(self.language.make_doc)
+        self.data, self._language = data, language
+        self.known = {
+            str(one["id"]): Question(
+                one["id"], None, None, None, _GROUPS.get(one["type"], (YES_NO, "relation")), one
+            )
+            for one in files.read_json(self._file("annotations.json"))
+        }
 
-    def check_known(self, ids: Sequence[Any]) -> None:
-        if unknown := [key for key in map(records.image_id, ids) if key not in self.images]:
-            raise ValueError(f"AMBER's generative task has no image {unknown[0]}")
+    @classmethod
+    def of(cls, sources: Sources) -> Amber:
+        benchmark = cls(sources.data)
+        benchmark.asked = questions.unlabelled(sources)
+        return benchmark
 
-    def score(self, responses: list[Record]) -> Scores:
-        indexed = records.by_id(responses)
-        self.check_known([key for key, record in indexed.items() if not record.get("error")])
-        return Scores.of(indexed, self._count, _formula)
+    def _file(self, name: str) -> Path:
+        return Path(self.data, name) if self.data else downloads.fetch(name, "--data")
 
-    def _count(self, key: str, record: Record) -> Counts:
-        truth, lures = self.images[key]["truth"], self.images[key]["hallu"]
-        tokens = self.language(records.field(record, "text"))
+    @functools.cached_property
+    def _captions(self) -> _Captions:
+        related = files.read_json(self._file("relation.json"))
+        safe = set(files.read_text(self._file("safe_words.txt")).split())
+        return _Captions(related, safe, self._language or _pipeline())
+
+    def questions(self, folder: files.PathLike, prompt: str | None) -> list[Question]:
+        """Those of its query files, or else a caption for each of its photos in the folder."""
+        asked = questions.asked_of(folder, prompt if self.asked else prompt or PROMPT, self.asked)
+        return [one._replace(id=one.id or stem(one.image)) for one in asked]
+
+    def check(self, asked: Sequence[Question]) -> None:
+        questions.check_images(asked)
+        if any(GENERATIVE in one.groups for one in self._known([(q.key, q.image) for q in asked])):
+            _ = self._captions  # which loads the word vectors
+
+    def matched(self, rows: list[Record], reading: Reading, answer_field: str) -> list[Question]:
+        fields = reading.fields
+        image = fields.find("image", rows, IMAGE_NAMES, same=stem)
+        tiers = (("id", "question_id"), ("image_id",), IMAGE_NAMES)
+        key = fields.need("id", rows, *tiers, same=records.image_id)
+        keys = [records.image_id(value(row, key, at)) for at, row in enumerate(rows, 1)]
+        return self._known([(k, text_in(row, image)) for k, row in zip(keys, rows, strict=True)])
+
+    def _known(self, given: Sequence[tuple[str, str | None]]) -> list[Question]:
+        """From ids, each with the photo that is said to be its own."""
+        found = []
+        for key, image in given:
+            if key not in self.known:
+                raise ValueError(f"AMBER has no id {key}; they run from 1 to {len(self.known)}")
+            is_caption = GENERATIVE in self.known[key].groups
+            if is_caption and image and stem(image) != key:
+                raise ValueError(
+                    f"AMBER's id {key} is the caption of AMBER_{key}.jpg, not of {image}"
+                )
+            found.append(self.known[key]._replace(image=image or (key if is_caption else None)))
+        answers = [one for one in found if YES_NO in one.groups]
+        questions.check_unique(answers, "keep one answer for each")
+        return found
+
+    def totals(self, asked: Sequence[Question]) -> Mapping[str | None, int]:
+        """A part with no answer at all is not missed."""
+        parts = {one.groups[0] for one in asked}
+        own = (one for one in self.known.values() if one.groups[0] in parts)
+        return collections.Counter(name for one in own for name in (None, *one.groups))
+
+    def verdict(self, answer: Answer) -> Verdict:
+        facts = answer.question.facts
+        if GENERATIVE in answer.question.groups:
+            return self._captions.verdict(answer.text, facts["truth"], facts["hallu"])
+        counts = yes_no.counts(yes_no.said(answer.text), facts["truth"] == "yes", positive=False)
+        counts["exactly_right"] = answer.text == facts["truth"].title()
+        return yes_no.whole(answer.text, counts)
+
+    def formula(self, total: Counts) -> dict[str, Any]:
+        figures = {}
+        if "captions" in total:
+            figures = {
+                "chair": ratio(total["rejected"], total["nouns"]),
+                "cover": ratio(total["covered"], total["objects"]),
+                "hal": ratio(total["invents"], total["captions"]),
+                "cog": ratio(total["lured"], total["lures"]),
+            }
+        if "asked" in total:
+            exact = ratio(total["exactly_right"], total["asked"])
+            figures.update(yes_no.formula(total), exact_accuracy=exact)
+        return figures
+
+
+class _Captions:
+    def __init__(self, related: dict[str, list[str]], safe: set[str], language: Any) -> None:
+        self.related, self.safe, self.language = related, safe, language
+        self.counted = {*related, *(word for words in related.values() for word in words)}
+        self._vector = functools.cache(language.make_doc)
+
+    def verdict(self, text: str, truth: list[str], lures: list[str]) -> Verdict:
         # The official scorer keeps case, so a capitalised noun does not count.
-        nouns = [one.lemma_ for one in tokens if one.tag_.startswith("NN") and one.text.islower()]
-        nouns = [noun for noun in nouns if noun in self.counted]
-        covered, lured, rejected = set(), set(), 0
-        for noun in nouns:
-            if noun in self.safe:
+        nouns = [
+            one
+            for one in self.language(text)
+            if one.tag_.startswith("NN") and one.text.islower() and one.lemma_ in self.counted
+        ]
+        covered, lured, marks = set(), set(), []
+        for token in nouns:
+            if (noun := token.lemma_) in self.safe:
                 continue
             hit = self._match(noun, truth, exactly=True)
             if hit is None:
                 lured |= {self._match(noun, lures, exactly) for exactly in (True, False)}
                 hit = self._match(noun, truth, exactly=False)
             covered.add(hit)
-            rejected += hit is None
-        return {
-            "nouns": len(nouns), "rejected": rejected, "invents": rejected > 0,
-            "covered": len(covered - {None}), "present": len(truth),
+            marks.append(Mark(token.idx, token.idx + len(token), hit is not None, noun))
+        rejected = sum(not mark.is_true for mark in marks)
+        counts = {
+            "captions": 1, "nouns": len(nouns), "rejected": rejected, "invents": rejected > 0,
+            "covered": len(covered - {None}), "objects": len(truth),
             "lured": len(lured - {None}), "lures": len(lures),
         }  # fmt: skip
+        return Verdict(counts, marks)
 
     def _match(self, noun: str, objects: list[str], exactly: bool) -> int | None:
         """The first object that `noun` stands for. Related words go before own names."""
@@ -91,12 +188,3 @@ def _pipeline() -> Any:
         raise OSError(
             f"AMBER needs word vectors: run `python -m spacy download {PIPELINE}`"
         ) from error
-
-
-def _formula(total: Counts) -> dict[str, Any]:
-    return {
-        "chair": ratio(total["rejected"], total["nouns"]),
-        "cover": ratio(total["covered"], total["present"]),
-        "hal": ratio(total["invents"], total["items"]),
-        "cog": ratio(total["lured"], total["lures"]),
-    }

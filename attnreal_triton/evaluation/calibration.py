@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import random
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from ..methods import catalogue
 from ..methods.anchored import Anchored
 from ..methods.attnreal import AttnReal
 from ..methods.loop_guard import LoopGuard
+from ..methods.recipes import PLAIN
 from ..methods.settings import built
 from . import harm, plots, records, runs
 from .chair import Chair
@@ -25,7 +27,6 @@ FEWEST_TRUE = 0.95  # of stock's true objects
 # Lower ones can pass on the harm check's short pages, and still spoil long ones.
 ONE_ROW_ALPHAS = (1.0, 0.999, 0.995, 0.98, 0.95, 0.9)
 HELD_OUT = 0.25
-PLAIN = (AttnReal(1.0),)  # the stock model's attention, on our faster kernels and cache
 LARGEST_GRID = 256
 
 
@@ -73,11 +74,12 @@ def calibrate(
 
     `load` gives the model in the dtype named, or in the user's.
     """
-    ids = [{records.image_id(item.image) for item in part.items} for part in (tuning, held_out)]
+    ids = [set(scorer.keys([item.image for item in part.items])) for part in (tuning, held_out)]
     if both := ids[0] & ids[1]:
         raise ValueError(f"image {min(both)} is among both the tuning and the held-out photos")
     recipes = [PLAIN, *((candidate, LoopGuard()) for candidate in candidates)]
-    if not runs.run(load(None), *tuning, out, dataclasses.replace(settings, variants=recipes)):
+    load_own = functools.partial(load, None)
+    if not runs.run(load_own, *tuning, out, dataclasses.replace(settings, variants=recipes)):
         return None
     rows: list[dict[str, Any]] = [
         {"methods": catalogue.describe(recipe), "scores": scores, "harm": None}
@@ -102,9 +104,8 @@ def calibrate(
             LoopGuard(),
         )
         vlm, folder = load(None), out / f"held-out-{best}"
-        runs.run(
-            vlm, *held_out, folder, dataclasses.replace(settings, variants=[PLAIN, chosen]), True
-        )
+        both_rows = dataclasses.replace(settings, variants=[PLAIN, chosen])
+        runs.run(lambda: vlm, *held_out, folder, both_rows, is_alone=True)
         stock, scores = _scores(folder, 2, scorer)
         result["best"] = best
         result["held_out"] = {

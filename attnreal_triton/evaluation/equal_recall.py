@@ -14,19 +14,24 @@ from .statistics import resamples
 class FirstMention(NamedTuple):
     words: int  # the shortest cut of the caption that names this class
     is_true: bool
+    weight: float = 1.0  # less where a photo has several captions
 
 
 class _Side:
     def __init__(self, captions: Sequence[Sequence[FirstMention]]) -> None:
         table = [(index, *mention) for index, own in enumerate(captions) for mention in own]
-        self.caption, self.words, self.is_true = numpy.array(table, int).reshape(-1, 3).T
+        caption, words, is_true, weight = numpy.array(table, float).reshape(-1, 4).T
+        self.kinds = [
+            (caption[own].astype(int), words[own].astype(int), weight[own])
+            for own in (is_true == 1, is_true == 0)
+        ]
+        self.lengths = int(words.max(initial=0)) + 1
 
     def named(self, weights: Any) -> tuple[Any, Any]:
         """The true and the false objects in all captions, cut to each length from 0."""
-        own = weights[self.caption]
         true, false = (
-            numpy.bincount(self.words, own * kind, minlength=1).cumsum()
-            for kind in (self.is_true, 1 - self.is_true)
+            numpy.bincount(words, weights[caption] * weight, self.lengths).cumsum().round(6)
+            for caption, words, weight in self.kinds
         )
         return true, false
 

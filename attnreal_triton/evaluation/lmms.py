@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from ..hf.answering import answer
 from ..hf.vlm import VLM
-from ..methods import catalogue, plugins
+from ..methods import plugins, recipes
 from ..methods.method import UnsupportedError
 
 _GENERATION = ("max_new_tokens", "num_beams", "repetition_penalty")
@@ -24,7 +24,7 @@ class AttnRealModel(lmms):
     def __init__(
         self,
         pretrained: str,
-        method: str = "default",
+        method: str | None = None,
         settings: str | None = None,
         revision: str | None = None,
         dtype: str | None = None,
@@ -39,11 +39,9 @@ class AttnRealModel(lmms):
         if imports:
             plugins.load_module(imports)
         pairs = [f"{name}={value}" for name, value in assignments.items()]
-        self.methods = (
-            catalogue.load_settings(settings, pretrained)
-            if settings
-            else catalogue.parse([method], pairs, pretrained)[0]
-        )
+        [self.methods, *others] = recipes.named(pretrained, method, settings, None, pairs).values()
+        if others:
+            raise ValueError("lmms-eval takes one method")
         self.accelerator = Accelerator()
         self._rank, self._world_size = (
             self.accelerator.process_index,

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import itertools
 import math
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
 from .. import extras
+from ..terminal import one_line
 
 BLUE, ORANGE, GREY, RED = "#0072b2", "#d55e00", "#666666", "#c00000"
 
@@ -54,4 +56,23 @@ def trade_off(rows: list[dict[str, Any]], best: int | None, fewest_true: float) 
     axes.axhline(fewest_true, color=GREY, linestyle=":", label="fewest true objects allowed")
     axes.set(xlabel="false objects at equal recall ÷ stock", ylabel="true objects ÷ stock")
     drawing.legend(loc="outside right center", fontsize=9)
+    return drawing
+
+
+def against_recall(
+    summaries: Sequence[dict[str, Any]], figures: Sequence[str], titles: Sequence[str]
+) -> Any:
+    """A point for each summary, with its 95% interval along each of two figures."""
+    drawing, points = figure(8, 4.6), []
+    axes = drawing.subplots()
+    for own, marker in zip(summaries, itertools.cycle("osD^vPX")):
+        x, y = (own[name] for name in figures)
+        across, along = (own["intervals"][name] for name in figures)
+        [point] = axes.plot(x, y, marker)
+        axes.plot(across, [y, y], [x, x], along, color=point.get_color(), linewidth=1, alpha=0.6)
+        points.append(point)
+    axes.set(xlabel=titles[0], ylabel=titles[1])
+    names = [textwrap.fill(one_line(own["name"])[:120], 30) for own in summaries]
+    for text in drawing.legend(points, names, loc="outside right center").get_texts():
+        text.set_parse_math(False)
     return drawing

@@ -4,53 +4,41 @@ from __future__ import annotations
 
 from typing import Any
 
-from . import records
+from . import yes_no
+from .benchmark import Answer, Reading, Verdict
+from .joining import SPLIT_NAMES
+from .questions import Questioned
 from .records import Record
-from .statistics import Counts, Scores, f1, ratio
-
-_LABELS = {"yes": True, "1": True, "true": True, "no": False, "0": False, "false": False}
+from .statistics import Counts, Scores, ratio
 
 
 def says_yes(answer: str) -> bool:
     """The official rule: no if the first sentence has the word "No", "no" or "not"."""
+    if (number := yes_no.as_number(answer)) is not None:
+        return number
     return not {"No", "no", "not"} & set(answer.split(".")[0].replace(",", "").split())
 
 
-def score(answers: list[Record], questions: list[Record] | None = None) -> Scores:
-    """Labels come from `questions`, by question_id or else by order, or from the answers."""
-    has_ids = all("question_id" in record for record in answers)
-    indexed = records.by_id(answers, "question_id") if has_ids else _numbered(answers)
-    labelled = indexed
-    if questions is not None:
-        if not has_ids and len(questions) != len(answers):
-            raise ValueError(
-                f"{len(answers)} answers with no question_id cannot be matched to "
-                f"{len(questions)} questions"
-            )
-        labelled = records.by_id(questions, "question_id") if has_ids else _numbered(questions)
+class Pope(Questioned):
+    name = "pope"
+    columns, beside = ("accuracy", "f1"), ("precision", "recall", "yes", "unclear", "empty")
+    axes = ("recall", "false_yes")
+    group_names = SPLIT_NAMES
 
-    def count(key: str, record: Record) -> Counts:
-        label = str(labelled.get(key, {}).get("label")).strip().lower().removesuffix(".0")
-        if label not in _LABELS:
-            raise ValueError(
-                f"question {key} has no yes or no label; give the file with --questions"
-            )
-        said, truth = says_yes(records.field(record, "text")), _LABELS[label]
-        return {"right": said == truth, "hits": said and truth, "said": said, "present": truth}
+    def meaning(self, label: Any) -> bool:
+        return yes_no.meaning(label)
 
-    return Scores.of(indexed, count, _formula)
+    def verdict(self, answer: Answer) -> Verdict:
+        says = says_yes(answer.text)
+        counts = yes_no.counts(says, self.meaning(answer.question.label))
+        counts["unclear"] = yes_no.said(answer.text.split(". ")[0]) != says
+        return yes_no.whole(answer.text, counts)
+
+    def formula(self, total: Counts) -> dict[str, Any]:
+        false_yes = ratio(total["said"] - total["hits"], total["asked"] - total["present"])
+        return {**yes_no.formula(total), "false_yes": false_yes}
 
 
-def _numbered(rows: list[Record]) -> dict[str, Record]:
-    return {str(number): row for number, row in enumerate(rows, 1)}
-
-
-def _formula(total: Counts) -> dict[str, Any]:
-    precision, recall = ratio(total["hits"], total["said"]), ratio(total["hits"], total["present"])
-    return {
-        "accuracy": ratio(total["right"], total["items"]),
-        "precision": precision,
-        "recall": recall,
-        "f1": f1(precision, recall),
-        "yes": ratio(total["said"], total["items"]),
-    }
+def score(answers: list[Record], questions: list[Record] | None = None, **reading: Any) -> Scores:
+    """Labels come from `questions`, or else from the answers. `reading` is as for `Reading`."""
+    return Pope({"questions": questions} if questions else None).score(answers, Reading(**reading))

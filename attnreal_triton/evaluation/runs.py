@@ -6,46 +6,40 @@ the result is the same however often the run was resumed and however many proces
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
 import itertools
 import json
 import os
-import shutil
-import sys
-import time
-from collections.abc import Iterator, Sequence
+import random
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from filelock import FileLock
 from tqdm import tqdm
 
 from .. import __version__, files
+from ..hf import answering
 from ..hf.answering import Recipe, answer
 from ..hf.vlm import VLM
 from ..methods import catalogue
-from . import records
+from ..pictures import open_picture
+from ..terminal import tell
+from . import questions, records, workers
+from .benchmark import Benchmark, Sources
 from .records import Record
+from .storage import Storage
+from .storage import read_header as read_header
+from .workers import Worker
 
-FORMAT, VERSION = "attnreal-run", 2
-PICTURE_SUFFIXES = {
-    ".jpg",
-    ".jpeg",
-    ".png",
-    ".webp",
-    ".bmp",
-    ".tif",
-    ".tiff",
-    ".gif",
-    ".avif",
-    ".heic",
-}
+LARGEST_SEED = 2**62
+_MODEL_FILES = (".safetensors", ".json", ".jinja", ".txt", ".model")
 
 
 class Item(NamedTuple):
-    image: str  # relative to the folder of photos
+    image: str | None  # relative to the folder of photos
     question: str
     question_id: Any = None
     label: Any = None
@@ -58,186 +52,220 @@ class Settings:
     generation: dict[str, Any] = field(default_factory=lambda: {"max_new_tokens": 512})
     batch_size: int = 8
     seed: int = 0
+    names: Sequence[str] = ()  # of the variants
+
+    def __post_init__(self) -> None:
+        if self.batch_size < 1:
+            raise ValueError(f"batch_size must be 1 or more, not {self.batch_size}")
+        if not 0 < self.generation.get("top_p", 1) <= 1:
+            raise ValueError(
+                f"top_p must be above 0 and at most 1, not {self.generation['top_p']:g}"
+            )
+        if abs(self.seed) > LARGEST_SEED:
+            raise ValueError(f"seed must be at most {LARGEST_SEED} either way")
+
+    @property
+    def recipes(self) -> list[Recipe]:
+        return [(*variant, *self.methods) for variant in self.variants or [()]]
 
 
-def photos_in(folder: files.PathLike, prompt: str) -> list[Item]:
-    if not Path(folder).is_dir():
-        raise NotADirectoryError(f"{folder} is not a folder of photos")
-    names = sorted(
-        path.relative_to(folder).as_posix()
-        for path in Path(folder).rglob("*")
-        if path.suffix.lower() in PICTURE_SUFFIXES and not path.name.startswith(".")
-    )
-    if not names:
-        raise ValueError(f"{folder} holds no photos")
-    return [Item(name, prompt) for name in names]
+def generation(max_new_tokens: int, beams: int = 1, top_p: float | None = None) -> dict[str, Any]:
+    sampling = {} if top_p is None else {"do_sample": True, "top_p": top_p, "top_k": 0}
+    return {"max_new_tokens": max_new_tokens, "num_beams": beams, **sampling}
 
 
-def questions_in(path: files.PathLike) -> list[Item]:
-    """POPE's and AMBER's question files, or any with `image` and `text`, `question` or `query`."""
-    items = []
-    for number, row in enumerate(records.read(path), 1):
-        question = row.get("question") or row.get("query") or records.field(row, "text")
-        key = row.get("question_id", row.get("id", number))
-        items.append(Item(records.field(row, "image"), question, key, row.get("label")))
-    return items
-
-
-def process_share() -> tuple[int, int, str | None]:
-    """(rank, processes, GPU) under torchrun or accelerate launch."""
-    rank, count = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    local = os.environ.get("LOCAL_RANK")
-    has_gpu = local is not None and torch.cuda.is_available()
-    return rank, count, f"cuda:{int(local or 0) % torch.cuda.device_count()}" if has_gpu else None
+def items_for(
+    benchmark: Benchmark | None,
+    sources: Sources,
+    folder: files.PathLike,
+    prompt: str | None = None,
+    suffix: str | None = None,
+    limit: int | None = None,
+    seed: int = 0,
+) -> list[Item]:
+    """What is to be asked, once it is known that the answers can be scored."""
+    if benchmark is None:
+        asked = questions.asked_of(folder, prompt, questions.unlabelled(sources))
+    else:
+        asked = benchmark.questions(folder, prompt)
+    chosen = random.Random(seed).sample(range(len(asked)), min(limit or len(asked), len(asked)))
+    asked = [asked[at] for at in sorted(chosen)]
+    (questions.check_images if benchmark is None else benchmark.check)(asked)
+    ending = f" {suffix}" if suffix else ""
+    return [Item(one.image, f"{one.text}{ending}", one.id, one.label) for one in asked]
 
 
 def run(
-    vlm: VLM,
+    load: Callable[[], VLM],
     photos: files.PathLike,
     items: list[Item],
     out: files.PathLike,
     settings: Settings,
     is_alone: bool = False,
 ) -> bool:
-    """Do this process's share. True if the run is finished and this process should report it."""
-    if settings.batch_size < 1:
-        raise ValueError(f"batch_size must be 1 or more, not {settings.batch_size}")
-    out, (rank, processes, _) = Path(out), (0, 1, None) if is_alone else process_share()
-    parts, answers = out / "parts", out / "answers.jsonl"
-    if (
-        out.is_dir()
-        and not (out / "run.json").exists()
-        and set(out.iterdir()) - {out / ".lock", *out.glob("run.json*")}
-    ):
-        raise FileExistsError(f"{out} holds other files; give a new or empty folder")
+    """Work until the run is complete, or others have the rest. True in the process that reports."""
+    out, worker = Path(out), Worker() if is_alone else Worker.of_environment()
+    _check_places(Path(photos), items, out)
     out.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(out / ".lock")
-    starts = range(0, len(items), settings.batch_size)
-    with lock:
-        _open_run(out / "run.json", _identity(vlm, items, settings), _revisions(settings))
-        if answers.exists():
-            return rank == 0
-        parts.mkdir(exist_ok=True)
-        todo = [
-            start for start in starts[rank::processes] if not (parts / f"{start}.jsonl").exists()
-        ]
+    with worker.joined(out):
+        vlm = load()
+        answering.check(vlm, settings.recipes)
+        batches = _Batches(vlm, Path(photos), items, settings)
+        storage = _storage(vlm, Path(photos), items, out, settings)
+        with workers.exclusive(out):
+            storage.open(_versions(), batches.is_stale, tells=worker.rank == 0)
 
-    mine = len(starts[rank::processes])
-    for start in tqdm(todo, initial=mine - len(todo), total=mine, unit="batch", disable=rank > 0):
-        torch.manual_seed(settings.seed + start)
-        batch = _answer_batch(
-            vlm, Path(photos), items[start : start + settings.batch_size], settings
-        )
-        files.write_whole(
-            parts / f"{start}.jsonl", (json.dumps(one, ensure_ascii=False) for one in batch)
-        )
-
-    with lock:
-        done = [parts / f"{start}.jsonl" for start in starts]
-        if not all(part.exists() for part in done):
+        # Each begins with its own share, and goes on with what nobody has begun.
+        own = storage.starts[worker.rank :: worker.workers]
+        order = [*own, *(start for start in reversed(storage.starts) if start not in own)]
+        todo = [start for start in order if not storage.has(start)]
+        for start in tqdm(todo, unit="batch", disable=worker.rank > 0 or not todo):
+            batches.store(storage, start, waits=False)
+        if not worker.judges(out):
             return False
-        files.write_whole(answers, (files.read_text(part).rstrip("\n") for part in done))
-        shutil.rmtree(parts)
-    return True
+        for start in todo:
+            batches.store(storage, start, waits=True)
+        with workers.exclusive(out):
+            reports = storage.assemble() or worker.rank == 0
+    if reports and not storage.has_an_answer():
+        raise ValueError(f"no photo could be read; {storage.answers} has the reasons")
+    return reports
 
 
-def _answer_batch(
-    vlm: VLM, photos: Path, items: list[Item], settings: Settings
-) -> Iterator[Record]:
-    began = time.perf_counter()
-    pictures, errors = {}, {}
-    for index, item in enumerate(items):
-        try:
-            pictures[index] = files.open_picture(photos / item.image)
-        except OSError as error:
-            errors[index] = str(error)
-            tqdm.write(f"skipped: {error}", file=sys.stderr)
-    found = []
-    if pictures:
-        found = answer(
-            vlm,
-            [[picture] for picture in pictures.values()],
-            [items[at].question for at in pictures],
-            [(*variant, *settings.methods) for variant in settings.variants or [()]],
-            **settings.generation,
+def _check_places(photos: Path, items: list[Item], out: Path) -> None:
+    others = [one for one in out.glob("[!.]*") if not one.name.startswith(("run.json", "parts"))]
+    if others and not (out / "run.json").exists():
+        raise FileExistsError(f"{out} holds other files; give a new or empty folder")
+    names = list(dict.fromkeys(item.image for item in items if item.image is not None))
+    missing = [name for name in names if not os.path.isfile(photos / name)]
+    if missing:
+        message = f"{photos} lacks {len(missing):,} of {len(names):,} photos, such as {missing[0]}"
+        if len(missing) == len(names):
+            raise FileNotFoundError(message)
+        tell(message)
+
+
+@dataclass
+class _Batches:
+    vlm: VLM
+    photos: Path
+    items: list[Item]
+    settings: Settings
+
+    def __post_init__(self) -> None:
+        # Neighbouring rows mostly share a photo.
+        self.fingerprint = functools.lru_cache(64)(
+            lambda image: image and files.fingerprint([self.photos / image])
         )
-    seconds = round((time.perf_counter() - began) / len(items), 3)
-    remaining = [iter(answers) for answers in found]
-    for index, item in enumerate(items):
-        base = {"image_id": records.image_id(item.image), **item._asdict()}
-        base = {name: value for name, value in base.items() if value is not None}
-        for variant in range(len(settings.variants) or 1):
-            record = {**base, "variant": variant} if settings.variants else base
-            if index in errors:
-                yield {**record, "error": errors[index]}
-            else:
-                text, tokens, ended = next(remaining[variant])
+
+    def is_stale(self, row: Record) -> bool:
+        """Whether a stored row's photo has changed, or can now be read."""
+        if "error" in row:
+            try:
+                self._pictures(Item(row.get("image"), row["question"]), tries_processor=True)
+            except OSError:
+                return False
+            return True
+        try:
+            return row.get("photo") not in (None, self.fingerprint(row.get("image")))
+        except OSError as error:
+            raise OSError(
+                f"{row['image']} has an answer in this run, but cannot be read now "
+                f"({error.strerror}); put it back, or give a new folder"
+            ) from error
+
+    def store(self, storage: Storage, start: int, waits: bool) -> None:
+        if storage.has(start):
+            return
+        with workers.claimed(storage.part(start).with_suffix(".lock"), waits) as is_ours:
+            if is_ours and not storage.has(start):
+                rows = self._rows(self.items[start : start + self.settings.batch_size], start)
+                lines = [json.dumps(row, ensure_ascii=False) for row in rows]
+                files.write_whole(storage.part(start), lines)
+
+    def _pictures(self, item: Item, tries_processor: bool) -> list[Any]:
+        pictures = [] if item.image is None else [open_picture(self.photos / item.image)]
+        try:
+            if tries_processor:
+                self.vlm.inputs([pictures], [item.question])
+        except Exception as error:  # each processor has its own limits, and its own errors
+            raise OSError(f"the model's processor refuses {item.image}: {error}") from error
+        return pictures
+
+    def _answers(self, items: list[Item], start: int, is_wary: bool = False) -> list[Any]:
+        """For each item its answers under each recipe, or the reason that it has none."""
+        found: list[Any] = []
+        for item in items:
+            try:
+                found.append(self._pictures(item, is_wary))
+            except OSError as error:
+                found.append(str(error))
+        usable = [at for at, one in enumerate(found) if isinstance(one, list)]
+        if not usable:
+            return found
+        torch.manual_seed(self.settings.seed + start)
+        try:
+            answers = answer(
+                self.vlm, [found[at] for at in usable], [items[at].question for at in usable],
+                self.settings.recipes, **self.settings.generation,
+            )  # fmt: skip
+        except answering.InputError:
+            if is_wary:
+                raise
+            return self._answers(items, start, is_wary=True)
+        for at, *own in zip(usable, *answers, strict=True):
+            found[at] = own
+        return found
+
+    def _rows(self, items: list[Item], start: int) -> Iterator[Record]:
+        for item, found in zip(items, self._answers(items, start), strict=True):
+            base = {"image_id": item.image and records.image_id(item.image), **item._asdict()}
+            base = {name: value for name, value in base.items() if value is not None}
+            if isinstance(found, str):
+                tell(f"skipped: {found}")
+            for variant in range(len(self.settings.recipes)):
+                row = {**base, "variant": variant} if self.settings.variants else base
+                if isinstance(found, str):
+                    yield {**row, "error": found}
+                    continue
+                text, tokens, ended, seconds = found[variant]
                 yield {
-                    **record,
-                    "caption": text,
-                    "ended": ended,
-                    "cut_off": ended == "limit",
-                    "tokens": tokens,
-                    "seconds": seconds,
-                }
+                    **row, "caption": text, "ended": ended, "cut_off": ended == "limit",
+                    "tokens": tokens, "seconds": round(seconds, 3),
+                    "photo": self.fingerprint(item.image),
+                }  # fmt: skip
 
 
-def _identity(vlm: VLM, items: list[Item], settings: Settings) -> dict[str, Any]:
-    """All that the answers depend on."""
+def _storage(vlm: VLM, photos: Path, items: list[Item], out: Path, settings: Settings) -> Storage:
     identity = {
         "model": vlm.model.name_or_path,
         "revision": vlm.revision,
         "dtype": str(vlm.model.dtype).removeprefix("torch."),
         "tiles": getattr(vlm.processor.image_processor, "do_image_splitting", None),
-        **vars(settings),
         "methods": catalogue.describe(settings.methods),
         "variants": [catalogue.describe(variant) for variant in settings.variants],
+        "generation": settings.generation,
+        "batch_size": settings.batch_size,
+        "seed": settings.seed,
         "items": items,
     }
-    return json.loads(json.dumps(identity))
+    methods = list(itertools.chain(*settings.recipes))
+    named = [
+        value for one in catalogue.describe(methods) for key, value in one.items() if key != "name"
+    ]
+    folders = [one for one in (vlm.model.name_or_path, *named) if isinstance(one, str) and one]
+    weights = {one: _weights(Path(one)) for one in dict.fromkeys(folders) if os.path.isdir(one)}
+    remarks = {"photos": str(photos.resolve()), "names": list(settings.names)}
+    revisions = catalogue.revisions(methods)
+    return Storage(out, json.loads(json.dumps(identity)), revisions, weights, remarks)
 
 
-def _revisions(settings: Settings) -> dict[str, int | str]:
-    return catalogue.revisions([*settings.methods, *itertools.chain(*settings.variants)])
+def _weights(folder: Path) -> str:
+    """A diffusion model keeps its parts in folders; a language model, at most its checkpoints."""
+    paths = folder.glob("*" if (folder / "config.json").exists() else "*/*")
+    return files.fingerprint(sorted(one for one in paths if one.suffix in _MODEL_FILES))
 
 
-def _open_run(path: Path, identity: dict[str, Any], revisions: dict[str, int | str]) -> None:
+def _versions() -> dict[str, str]:
     versions = {name: importlib.metadata.version(name) for name in ("torch", "transformers")}
-    versions["attnreal-triton"] = __version__
-    header = {"format": FORMAT, "version": VERSION, "versions": [], **identity}
-    if path.exists():
-        header = read_header(path)
-        for name, value in identity.items():
-            if header.get(name) != value:
-                change = "" if name == "items" else f" ({header.get(name)} then, {value} now)"
-                raise ValueError(
-                    f"{path.parent} was started with other {name}{change}; "
-                    "resume with the same settings, or give a new folder"
-                )
-        is_finished = path.with_name("answers.jsonl").exists()
-        has_begun = any(path.parent.glob("parts/*.jsonl"))
-        for name, revision in revisions.items():
-            # A finished run of ours stays what it was. One of an edited file would mislead.
-            is_stale = has_begun or (is_finished and name not in catalogue.METHODS)
-            if is_stale and header["revisions"].get(name, 1) != revision:
-                raise ValueError(
-                    f"{path.parent} was started under a {name} that answered differently; "
-                    "finish it with the code that started it, or give a new folder"
-                )
-        if is_finished:
-            return
-    versions_so_far = header["versions"] + [versions] * (versions not in header["versions"])
-    current = {**header, "version": VERSION, "versions": versions_so_far, "revisions": revisions}
-    if current != header:
-        files.write_json(path, current)
-
-
-def read_header(path: files.PathLike) -> dict[str, Any]:
-    """A `run.json` in today's form. `version` still says which one it was written in."""
-    header = files.read_versioned(path, FORMAT, VERSION)
-    if header["version"] == 1:  # a variant was one method, and the guard had fewer settings
-        header["variants"] = [[variant] for variant in header.get("variants", ())]
-        header["methods"] = catalogue.describe(catalogue.rebuilt(header.get("methods", ())))
-        header["revisions"] = {"guard": 0}
-    header.setdefault("revisions", {})
-    return header
+    return {**versions, "attnreal-triton": __version__}

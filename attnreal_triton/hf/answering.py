@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -15,6 +16,10 @@ from .vlm import VLM, Answer
 Recipe = Sequence[Method]  # with no methods, the stock model
 
 
+class InputError(ValueError):
+    pass
+
+
 def answer(
     vlm: VLM,
     pictures: Sequence[Sequence[Any]],
@@ -23,25 +28,48 @@ def answer(
     **options: Any,
 ) -> list[list[Answer]]:
     """Each recipe's answer to each question. The pictures are encoded once for all recipes."""
-    inputs, found = vlm.inputs(pictures, questions), {}
+    began, batches = time.perf_counter(), _batches(recipes)
+    try:
+        inputs = vlm.inputs(pictures, questions)
+    except Exception as error:  # each processor has its own limits, and its own errors
+        raise InputError(f"the model's processor refuses a picture or question: {error}") from error
     options = {"do_sample": False, **options}
-    batches = _batches(recipes)
-    with encode_once(vlm.model) if len(batches) > 1 else nullcontext():
+    found, seconds = {}, {}
+    with encode_once(vlm.model) if len(batches) > 1 else nullcontext(lambda: 0.0) as encoding:
         for batch in batches:
-            recipe = recipes[batch[0]]
-            if not recipe:
-                found[batch[0]] = vlm.answers(vlm.model.generate(**inputs, **options), inputs)
-                continue
-            if len(batch) > 1:
-                settings = [recipes[at][0] for at in batch]
-                handle = sweeping(vlm.model, settings, *recipe[1:], processor=vlm.processor)
-            else:
-                handle = Handle(vlm.model, recipe, processor=vlm.processor, is_brief=True)
-            with handle:
-                sequences = vlm.model.generate(**inputs, images=vlm.images(pictures), **options)
-            answers = vlm.answers(sequences, inputs, handle.endings)
-            found.update({at: answers[place :: len(batch)] for place, at in enumerate(batch)})
-    return [found[at] for at in range(len(recipes))]
+            start = time.perf_counter() - encoding()
+            answers = _together(vlm, inputs, pictures, [recipes[at] for at in batch], options)
+            taken = time.perf_counter() - encoding() - start
+            for place, at in enumerate(batch):
+                found[at], seconds[at] = answers[place :: len(batch)], taken / len(batch)
+    common = (time.perf_counter() - began - sum(seconds.values())) / len(recipes)
+    return [
+        [one._replace(seconds=(seconds[at] + common) / len(questions)) for one in found[at]]
+        for at in range(len(recipes))
+    ]
+
+
+def check(vlm: VLM, recipes: Sequence[Recipe]) -> None:
+    """Raise now if a recipe cannot act on this model."""
+    for recipe in filter(None, recipes):
+        _handle(vlm, [recipe]).remove()
+
+
+def _together(
+    vlm: VLM, inputs: Any, pictures: Any, recipes: Sequence[Recipe], options: dict[str, Any]
+) -> list[Answer]:
+    if not recipes[0]:
+        return vlm.answers(vlm.model.generate(**inputs, **options), inputs)
+    with _handle(vlm, recipes) as handle:
+        sequences = vlm.model.generate(**inputs, images=vlm.images(pictures), **options)
+    return vlm.answers(sequences, inputs, handle.endings)
+
+
+def _handle(vlm: VLM, recipes: Sequence[Recipe]) -> Handle:
+    if len(recipes) == 1:
+        return Handle(vlm.model, recipes[0], processor=vlm.processor, is_brief=True)
+    settings = [recipe[0] for recipe in recipes]
+    return sweeping(vlm.model, settings, *recipes[0][1:], processor=vlm.processor)
 
 
 def _batches(recipes: Sequence[Recipe]) -> list[list[int]]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -14,8 +15,11 @@ from .vision import is_tapped, towers_of
 
 
 @contextmanager
-def encode_once(model: Any) -> Iterator[None]:
-    """While this lasts, the vision tower gives its first output again for the same input."""
+def encode_once(model: Any) -> Iterator[Callable[[], float]]:
+    """While this lasts, the vision tower gives its first output again for the same input.
+
+    Yields a function that gives the seconds spent on those first outputs.
+    """
     with ExitStack() as undo:
         for tower in towers_of(model):
             if not isinstance(tower.forward, _Remembering):
@@ -24,7 +28,7 @@ def encode_once(model: Any) -> Iterator[None]:
                 else:
                     undo.callback(delattr, tower, "forward")
                 tower.forward = _Remembering(tower)
-        yield
+        yield lambda: sum(tower.forward.seconds for tower in towers_of(model))
 
 
 class _Remembering:
@@ -32,13 +36,18 @@ class _Remembering:
         self.tower, self.__wrapped__ = tower, tower.forward
         self.given: Any = None
         self.output: Any = None
+        self.seconds = 0.0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given = [*args, *kwargs, *kwargs.values()]
         if self.given is not None and not is_tapped(self.tower) and _are_equal(given, self.given):
             return copy.copy(self.output)  # models write their projection into it
+        began = time.perf_counter()
         output = self.__wrapped__(*args, **kwargs)
         if self.given is None:
+            if torch.accelerator.is_available():
+                torch.accelerator.synchronize()
+            self.seconds = time.perf_counter() - began
             self.given, self.output = given, copy.copy(output)
         return output
 

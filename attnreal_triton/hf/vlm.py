@@ -37,6 +37,7 @@ class Answer(NamedTuple):
     text: str
     tokens: list[int]  # without the end token
     ended: Ending
+    seconds: float = 0.0  # its share of the work
 
 
 @dataclass

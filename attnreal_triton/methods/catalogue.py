@@ -29,7 +29,8 @@ METHODS: dict[str, type[Method]] = {
     "vcd": VCD, "m3id": M3ID, "pai": PAI, "ritual": RITUAL,
     "dola": DoLa, "opera": OPERA, "degf": DeGF, "agla": AGLA,
 }  # fmt: skip
-NAMES = ("none", "default", "one-row", *METHODS)
+PRESETS = ("none", "default", "one-row")  # these take no settings
+NAMES = (*PRESETS, *METHODS)
 # Raised when a method's answers change under the same settings, so that no run mixes the two.
 REVISIONS = dict.fromkeys(("enar", "vcd", "m3id", "pai", "ritual"), 2)
 _FORMAT, _VERSION = "attnreal-settings", 1
@@ -76,19 +77,20 @@ def parse(
 
     The user typed these, so a method that they name by path is imported.
     """
-    texts = {}
+    texts: dict[str, str] = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         if not equals:
             raise ValueError(
                 f"a setting looks like alpha=0.8 or vcd.strength=0.5, not {assignment!r}"
             )
-        texts[key] = text
+        if texts.setdefault(key, text) != text:
+            raise ValueError(f"{key} is set twice, to {texts[key]} and to {text}")
     unused, parsed = set(texts), []
     for recipe in recipes:
         methods: list[Method] = []
         for name in recipe.split("+"):
-            if name in ("none", "default", "one-row"):
+            if name in PRESETS:
                 default = () if name == "none" else recommended(model_name)
                 methods += [one.one_row() if name == "one-row" else one for one in default]
                 continue

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import hashlib
 import importlib
 import importlib.metadata
 import importlib.util
+import inspect
 import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from .. import files
 from .method import Method
 
 GROUP = "attnreal.methods"
@@ -71,9 +72,30 @@ def name_of(kind: type[Method]) -> str:
 
 
 def fingerprint(kind: type[Method]) -> str:
-    """A hash of the file that defines it; empty if there is none, as in a notebook."""
-    path = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16] if path else ""
+    """A hash of the file that defines it, and of those beside or below it that it imports.
+
+    It is empty if there is no file, as in a notebook.
+    """
+    modules = [sys.modules.get(kind.__module__)]
+    paths = [getattr(modules[0], "__file__", None)]
+    if not paths[0]:
+        return ""
+    folder = Path(paths[0]).parent
+    for module in modules:  # the list grows
+        for value in list(vars(module).values()):
+            used = inspect.getmodule(value) if callable(value) or inspect.ismodule(value) else None
+            path = getattr(used, "__file__", None)
+            if path and path not in paths and _is_users(Path(path), folder):
+                modules.append(used)
+                paths.append(path)
+    return files.fingerprint(path for path in paths if path)
+
+
+def _is_users(path: Path, folder: Path) -> bool:
+    """Libraries may lie in the same folder: in an environment there, or in a clone of ours."""
+    if not path.is_relative_to(folder) or path.is_relative_to(Path(files.__file__).parent):
+        return False
+    return "site-packages" not in (folder.name, *path.relative_to(folder).parts)
 
 
 def _installed(name: str) -> str | None:

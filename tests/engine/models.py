@@ -8,13 +8,13 @@ import safetensors.torch
 import torch
 
 import attnreal_triton as ar
-from attnreal_triton import files
 from attnreal_triton.hf.vlm import VLM
+from attnreal_triton.pictures import open_picture
 
 from ..hf import families
 from .cpu_platform import ROOT
 
-COFFEE = files.open_picture(ROOT / "examples/coffee.jpg")
+COFFEE = open_picture(ROOT / "examples/coffee.jpg")
 CORNER = COFFEE.crop((0, 0, 200, 200)).rotate(90)
 WIDE_HEADS = {"head_dim": 32, "hidden_size": 128, "num_hidden_layers": 2}  # vLLM's kernel needs 32
 TEXTS = {

@@ -72,17 +72,44 @@ def labels(tmp_path):
 
 @pytest.fixture
 def attnreal(capsys):
-    """Runs the command and returns what it printed; with `fails`, its one line of error."""
+    """Runs the command and returns what it printed; with `fails`, its one line of error.
+
+    Its messages are left in `.said`.
+    """
     from attnreal_triton.cli import main
 
     def run(*arguments, fails=False):
         capsys.readouterr()
         code = main([str(argument) for argument in arguments])
         out, error = capsys.readouterr()
+        run.said = error
         assert code == fails, error
         if fails:
             assert "Traceback" not in error
             return error.strip().splitlines()[-1]
         return out
+
+    return run
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """Writes rows as JSON Lines, and returns the path."""
+
+    def save(rows, name="answers"):
+        path = tmp_path / f"{name}.jsonl"
+        path.write_text("\n".join(map(json.dumps, rows)))
+        return path
+
+    return save
+
+
+@pytest.fixture
+def score(attnreal):
+    """The summary that `attnreal score` gives; with `fails`, its error."""
+
+    def run(*arguments, fails=False):
+        printed = attnreal("score", *arguments, "--json", fails=fails)
+        return printed if fails else json.loads(printed)
 
     return run

@@ -4,10 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy
 import pytest
-
-from attnreal_triton.files import open_picture
 
 from ..hf.families import Image
 from ..hf.test_envision import save_tiny_pipeline
@@ -73,6 +70,8 @@ def test_every_method_by_name(describe):
         (["--method", "magic"], "unknown method 'magic'"),
         (["--method", "vcd", "--alpha", "0.5"], "no method in vcd has the setting 'alpha'"),
         (["--set", "layers=0-9"], "the decoder's are 0 to 2"),
+        (["--set", "attnreal.alpha=0.5", "--alpha", "0.9,0.8"], "both give alpha"),
+        (["--set", "alpha=0.5", "--set", "alpha=0.6"], "alpha is set twice"),
         (["--set", "alpha"], "looks like alpha=0.8"),
         (["--settings", "missing.json"], "missing.json"),
         (["--model", "./no/such/model"], "cannot load the vision-language model './no/such/model'"),
@@ -102,25 +101,23 @@ def test_inspect_draws_the_trace_and_enar(attnreal, saved_model, photos, tmp_pat
         assert Image.open(tmp_path / "out.png").width == width
 
 
-def test_pictures_come_out_right(tmp_path):
-    grey = numpy.kron([[0, 60], [130, 255]], numpy.ones((8, 16))).astype("uint8")
-    upright, exif = Image.fromarray(grey), Image.Exif()
-    exif[0x0112] = 6
-    upright.rotate(90, expand=True).save(tmp_path / "rotated.jpg", exif=exif, quality=100)
-    upright.save(tmp_path / "grey.png")
-    upright.convert("CMYK").save(tmp_path / "cmyk.jpg", quality=100)
-    Image.fromarray(grey.astype("uint16") * 257).save(tmp_path / "deep.png")
-    Image.fromarray(grey.astype(">u2") * numpy.array(257, ">u2")).save(tmp_path / "deep.tif")
-    Image.fromarray((grey / 255).astype("float32")).save(tmp_path / "float.tif")
-    Image.merge("LA", [Image.new("L", upright.size), Image.fromarray(255 - grey)]).save(
-        tmp_path / "alpha.png"
-    )
-    Image.fromarray(numpy.where(grey == 255, 7, grey)).convert("P").save(
-        tmp_path / "keyed.png", transparency=7
-    )
-    for path in tmp_path.iterdir():
-        found = numpy.array(open_picture(path)).astype(int)
-        assert found.shape == (16, 32, 3) and abs(found - grey[..., None]).max() <= 2, path.name
+def test_inspect_never_overwrites_its_photo(attnreal, photos):
+    photo = photos / f"{1:012}.png"
+    (photos / "link.png").hardlink_to(photo)
+    for out in (photo.with_suffix(""), photos / "link.png"):
+        assert "it is an input" in attnreal("inspect", photo, "-o", out, fails=True)
+
+
+def test_control_codes_never_reach_the_terminal(attnreal, saved_model, photos, monkeypatch):
+    from attnreal_triton.hf.vlm import VLM
+
+    name = "a\x1b]0;title\x07\x9b\udcff.png"
+    assert "\\x1b]0" in attnreal("describe", name, fails=True) and "\x1b" not in attnreal.said
+    photo = (photos / f"{1:012}.png").rename(photos / name)
+    monkeypatch.setattr(VLM, "decode", lambda *_: "red\x1b[2J\r")
+    options = ["--model", saved_model, "--max-new-tokens", 3, "--alpha", "1,0.5"]
+    printed = attnreal("describe", photo, photo, *options)
+    assert "red\\x1b[2J" in printed and printed.replace("\n", "").isprintable()
 
 
 def test_lmms_eval_runs_a_local_task_with_our_methods(describe, saved_model, photos, tmp_path):

@@ -106,3 +106,21 @@ def test_lmms_eval_with_a_text_only_item(saved_model, blurred):
         ours = answers(f"{blurred}:Blurred", radius=9, strength=5)
     stock = answers("none")
     assert ours[0] != stock[0] and ours[1] == stock[1]
+
+
+def test_lmms_eval_refuses_settings_that_would_not_run(saved_model):
+    pytest.importorskip("lmms_eval")
+    from attnreal_triton.evaluation.lmms import AttnRealModel
+
+    for more in ({"method": "vcd"}, {"alpha": 0.5}):
+        with pytest.raises(ValueError, match="a settings file holds the methods"):
+            AttnRealModel(saved_model, settings="settings.json", **more)
+
+
+def test_an_edit_to_a_module_that_the_method_imports_is_seen(evaluate, blurred, monkeypatch):
+    monkeypatch.syspath_prepend(blurred.parent)
+    (helper := blurred.with_name("blur_helper.py")).write_text("def radius(): return 2")
+    blurred.write_text(f"from blur_helper import radius\n{blurred.read_text()}")
+    evaluate("run", "--method", f"{blurred}:Blurred")
+    helper.write_text("def radius(): return 3")
+    assert "answered differently" in evaluate("run", "--method", f"{blurred}:Blurred", fails=True)

@@ -9,6 +9,7 @@ import pytest
 
 import attnreal_triton as ar
 from attnreal_triton.evaluation import records, runs
+from attnreal_triton.evaluation.benchmark import Sources
 from attnreal_triton.hf.vlm import VLM
 from attnreal_triton.methods import catalogue
 
@@ -44,7 +45,7 @@ def test_a_run_records_itself_scores_and_goes_past_a_bad_photo(
     ]
     assert (header["format"], header["version"], header["seed"], len(header["items"])) == (
         "attnreal-run",
-        2,
+        3,
         0,
         7,
     )
@@ -58,7 +59,7 @@ def test_killed_mid_write_it_resumes_with_nothing_lost_or_repeated(
     dies = textwrap.dedent("""
         import os, signal, sys
         from attnreal_triton.cli import main
-        writes = iter(range(3))  # the header and two batches
+        writes = iter(range(4))  # the launch, the header and two batches
         os.fsync = lambda _: next(writes, None) is None and os.kill(os.getpid(), signal.SIGKILL)
         main(sys.argv[1:])
     """)
@@ -95,10 +96,10 @@ def test_memory_stays_flat_over_ten_times_the_photos(saved_model, photos, tmp_pa
         VLM.load(saved_model),
         runs.Settings([ar.AttnReal(0.5)], generation={"max_new_tokens": 2}, batch_size=1),
     )
-    items, peaks = runs.photos_in(photos, "a"), []
+    items, peaks = runs.items_for(None, Sources(), photos, "a"), []
     tracemalloc.start()
     for copies in (10, 1, 10):  # the first fills Python's own free lists
-        runs.run(vlm, photos, items * copies, tmp_path / f"run{len(peaks)}", settings)
+        runs.run(lambda: vlm, photos, items * copies, tmp_path / f"run{len(peaks)}", settings)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.reset_peak()
     tracemalloc.stop()
@@ -122,16 +123,20 @@ def test_variants_equal_single_runs_and_encode_each_photo_once(saved_model, phot
     vlm.model.model.vision_tower.embeddings.register_forward_hook(
         lambda _, args, out: encoded.append(len(out))
     )
-    guard, items = ar.LoopGuard(), runs.photos_in(photos, "a")
+    guard, items = ar.LoopGuard(), runs.items_for(None, Sources(), photos, "a")
     variants = [(), (ar.AttnReal(0.2), guard), (ar.Anchored(0.2), guard), (ar.AttnReal(0.6), guard)]
     settings = runs.Settings((), variants, {"max_new_tokens": 20}, batch_size=4)
-    runs.run(vlm, photos, items, tmp_path / "all", settings)
+    runs.run(lambda: vlm, photos, items, tmp_path / "all", settings)
     assert encoded == [4, 3] and "forward" not in vars(vlm.model.model.vision_tower)
     found = [record["tokens"] for record in records.read(tmp_path / "all")]
     assert len({str(found[at::4]) for at in range(4)}) == 4
     for at, methods in enumerate(variants):
         runs.run(
-            vlm, photos, items, tmp_path / str(at), runs.Settings(methods, (), settings.generation)
+            lambda: vlm,
+            photos,
+            items,
+            tmp_path / str(at),
+            runs.Settings(methods, (), settings.generation),
         )
         assert [record["tokens"] for record in records.read(tmp_path / str(at))] == found[at::4]
 

@@ -11,6 +11,7 @@ pytest.importorskip("simplemma")
 
 from attnreal_triton.evaluation import downloads, pope, records, statistics
 from attnreal_triton.evaluation.amber import Amber
+from attnreal_triton.evaluation.benchmark import Reading
 from attnreal_triton.evaluation.chair import Chair
 
 
@@ -111,9 +112,13 @@ def test_captions_however_they_are_saved(attnreal, labels, tmp_path, form):
         (b'{"image_id": 1, "caption": "a"}\n{"image_id": 2', "line 2"),
         (b"image_id,caption\n1,A dog, a cat\n", "line 2: more cells than the header"),
         (b"image_id,caption\n1,Caf\xe9\n", "not UTF-8"),
-        (b"image_id,caption\n1,a\n1,b\n", "id 1 occurs twice"),
+        (b'{"1": "a", "1": "b"}', "the key '1' comes twice"),
+        (b'[{"image_id": 1, "caption": "a", "Caption": "b"}]', "the key 'caption' comes twice"),
+        (b'[{"image_id": 1, "caption": "a"}, {"image_id": 2}]', "record 2 has no caption"),
+        (b'[{"image_id": 1, "caption": "a", "output": "b"}]', "caption or output; say which"),
+        (b'[{"caption": "a"}]', "--field id=NAME"),
         (b"image_id,caption\n99,a\n", "the truth has no image 99"),
-        (b'[{"image_id": 1}]', "has no caption"),
+        (b'[{"image_id": 1}]', "no field holds the answer"),
     ],
 )
 def test_bad_captions_get_one_line(attnreal, labels, tmp_path, content, message):
@@ -123,7 +128,7 @@ def test_bad_captions_get_one_line(attnreal, labels, tmp_path, content, message)
 
 def test_intervals_cover_and_pairing_narrows_them(chair, data):
     greedy = records.read(data / "chair/captions/llava-1.5/greedy.jsonl")
-    whole, short = chair.score(greedy), chair.score(records.shortened(greedy, 80))
+    whole, short = chair.score(greedy), chair.score(greedy, Reading(max_words=80))
     low, high = whole.summary()["intervals"]["chair_s"]
     assert (high - low) / 2 == pytest.approx(4.4, abs=0.4)  # the binomial figure for 500 captions
     difference = short.summary(against=whole)["difference"]
@@ -145,7 +150,7 @@ def test_pope(attnreal, data):
     questions = records.read(data / "pope/coco_pope_random.json")
     answers = [{"question_id": 2, "text": "Yes. No."}, {"question_id": 1, "text": "There is one"}]
     answers += [{"question_id": 4, "text": "No, none"}, {"question_id": 3, "text": "It is not"}]
-    scores = pope.score(answers, questions)  # the labels go yes, no, yes, no
+    scores = pope.score(answers, questions, is_partial=True)  # the labels go yes, no, yes, no
     assert [scores[name] for name in ("accuracy", "precision", "recall", "yes")] == [50] * 4
 
 
@@ -167,8 +172,12 @@ def test_amber(data):
     scores = amber.score([{"id": 1, "response": "sky ground light wall idea dogs and dogs."}])
     assert scores["chair"] == pytest.approx(100 * 2 / 6) and scores["hal"] == 100
     assert scores["cover"] == pytest.approx(100 * 3 / 7) and scores["cog"] == 20
-    with pytest.raises(ValueError, match="no image 1005"):
-        amber.score([{"id": 1005, "response": "Yes"}])
+    with pytest.raises(ValueError, match="no id 15221"):
+        amber.score([{"id": 15221, "response": "Yes"}])
+    with pytest.raises(ValueError, match=r"caption of AMBER_1\.jpg, not of AMBER_2"):
+        amber.score([{"id": 1, "image": "AMBER_2.jpg", "response": "sky"}])
+    both = amber.score([{"question_id": 1, "text": "sky"}, {"question_id": 1005, "text": "Yes"}])
+    assert (both["cover"], both["accuracy"]) == (pytest.approx(100 / 7), 100)
 
 
 def test_amber_with_its_real_vectors(attnreal, data, tmp_path):
@@ -225,7 +234,7 @@ def test_equal_recall_is_a_cut_of_the_side_with_more_true_objects(data):
     target = chair.score(fewer)
 
     def cut(words):
-        return chair.score(records.shortened(more, words))
+        return chair.score(more, Reading(max_words=words))
 
     words = bisect.bisect_left(
         range(300), target["true_objects"], key=lambda n: cut(n)["true_objects"]

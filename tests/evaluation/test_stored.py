@@ -1,6 +1,7 @@
 """What release 0.1.0 stored still opens, whole."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -69,9 +70,14 @@ def test_a_run_resumes_unless_its_guard_has_changed(
     path, answers = tmp_path / "run/run.json", tmp_path / "run/answers.jsonl"
     header, lines = json.loads(path.read_text()), answers.read_text().splitlines()
     header["methods"][-1].pop("likely", None)
+    del header["weights"], header["revisions"]
+    lines = [re.sub(r', "photo": "\w+"', "", line) for line in lines]
+    answers.write_text("\n".join(lines))
     path.write_text(stored := json.dumps({**header, "version": 1}))
     attnreal(*command)
     assert path.read_text() == stored
+    assert "Reusing 7 answers; 7 are from an earlier release" in attnreal.said
+    assert ("an earlier guard" in attnreal.said) == ("guard" in method)
 
     (tmp_path / "run/parts").mkdir()
     (tmp_path / "run/parts/0.jsonl").write_text("\n".join(lines[:4]))
@@ -83,3 +89,12 @@ def test_a_run_resumes_unless_its_guard_has_changed(
         attnreal(*command)
         found = answers.read_text().splitlines()
         assert found[:4] == lines[:4] and len(found) == 7
+
+
+def test_a_stored_calibration_compares_as_a_row_for_each_variant(attnreal, data, tmp_path):
+    truth = ["--truth", data / "coco/people/truth.json", "--synonyms", data / "chair/synonyms.txt"]
+    options = ["--format", "json", "--page", tmp_path / "page.html"]
+    rows = json.loads(attnreal("compare", "chair", STORED / "tuning", *truth, *options))["rows"]
+    stored = json.loads((STORED / "tuning/calibration.json").read_text())["rows"]
+    assert [row["chair_i"] for row in rows] == [row["alone"]["chair_i"] for row in stored]
+    assert rows[2]["name"] == "tuning: attnreal 0.8"

@@ -8,9 +8,9 @@ import torch
 from torch.testing import assert_close
 
 import attnreal_triton as ar
-from attnreal_triton.files import open_picture
 from attnreal_triton.methods import catalogue
 from attnreal_triton.ops import dispatch
+from attnreal_triton.pictures import open_picture
 
 from ..oracle import assert_right
 from . import plain
