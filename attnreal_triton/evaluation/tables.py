@@ -19,6 +19,7 @@ EQUAL_RECALL = "false_at_equal_recall"
 TITLES = {
     "chair_s": "CHAIRs", "chair_i": "CHAIRi", "chair": "CHAIR", "f1": "F1", "seconds": "s/answer",
 }  # fmt: skip
+_SMALL = ("seconds", "rating", "correctness", "detail", "true_objects", "false_objects")
 _LATEX = {
     **{mark: f"\\{mark}" for mark in "&%$#_{}"},
     **{mark: f"{{{mark}}}" for mark in "[]*"},  # after a row's end these would be options
@@ -44,11 +45,16 @@ def ratio_text(summary: Summary, name: str) -> str:
     return "{} ({} to {})".format(*map(figure, (ratios[name], *ratios["intervals"][name])))
 
 
+def _digits(name: str) -> int:
+    return 2 if name in _SMALL else 1
+
+
 def _change(summary: Summary, name: str) -> str:
     difference = summary.get("difference", {})
     if name not in difference:
         return ""
-    return "{:+.2f} ({:+.1f} to {:+.1f})".format(difference[name], *difference["intervals"][name])
+    figures = (difference[name], *difference["intervals"][name])
+    return "{} ({} to {})".format(*(f"{one:+.{_digits(name)}f}" for one in figures))
 
 
 def _parts(summaries: list[Summary]) -> Iterator[tuple[str, Summary]]:
@@ -69,7 +75,7 @@ def in_full(summary: Summary) -> str:
         paired = f"     minus {one_line(summary.get('against', 'stock'))}, paired"
         lines.append(f"{'':16}{'score':>8}  95% interval" + paired * ("difference" in own))
         for name, (low, high) in own["intervals"].items():
-            interval = f"{low:.1f} to {high:.1f}"
+            interval = f"{low:.{_digits(name)}f} to {high:.{_digits(name)}f}"
             lines.append(f"{name:16}{own[name]:8.2f}  {interval:17}{_change(own, name)}".rstrip())
         for name in own.get("ratios", {}).get("intervals", ()):
             lines.append(f"{name} ÷ the other's: {ratio_text(own, name)}")
@@ -83,15 +89,13 @@ def cells(comparison: Comparison) -> list[list[str]]:
     benchmark, parts = comparison.benchmark, list(_parts(comparison.summaries))
     columns: dict[str, Callable[[Summary], str]] = {}
 
-    def plain(name: str, style: str) -> Callable[[Summary], str]:
-        return lambda own: format(own[name], style) if name in own else ""
+    def plain(name: str) -> Callable[[Summary], str]:
+        digits = 0 if name == "words" else _digits(name)
+        return lambda own: f"{own[name]:.{digits}f}" if name in own else ""
 
     for name in (*benchmark.columns, *benchmark.beside, "words", "repeating", "seconds"):
         if any(name in own for _, own in parts):
-            is_small = name in ("seconds", "rating", "correctness", "detail")
-            columns[title(name)] = plain(
-                name, ".2f" if is_small else ".0f" if name == "words" else ".1f"
-            )
+            columns[title(name)] = plain(name)
             if name in benchmark.columns and len(comparison.rows) > 1:
                 columns[f"{title(name)} change"] = functools.partial(_change, name=name)
         if name == benchmark.columns[-1] and any("ratios" in own for _, own in parts):
@@ -114,7 +118,7 @@ def cells(comparison: Comparison) -> list[list[str]]:
 
 
 def caption(comparison: Comparison) -> str:
-    text = f"{comparison.benchmark.name}."
+    text = f"Benchmark: {comparison.benchmark.name}."
     if len(comparison.rows) > 1:
         text += f" Changes are paired against {comparison.rows[0].name}, with 95% intervals."
     if comparison.benchmark.judge:

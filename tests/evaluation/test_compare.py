@@ -61,7 +61,7 @@ def test_the_table_in_each_format(compare):
     for title in ("CHAIRi change", "False at equal recall", "Words", "Repeating", "Answers"):
         assert title in header
     assert first.split()[:2] == ["stock", "100.0"] and first.endswith("2 of 7")
-    assert second.startswith(SHOWN) and "-50.00 (-100.0 to +0.0)" in second
+    assert second.startswith(SHOWN) and "-50.0 (-100.0 to +0.0)" in second
     assert "paired against stock" in caption
 
     rows = list(csv.DictReader(io.StringIO(compare("--format", "csv"))))
