@@ -1,4 +1,4 @@
-"""The tables and the plot of docs/performance.md, from the saved results."""
+"""docs/performance.md, its plot, and a page of tables beside each file of saved results."""
 
 from __future__ import annotations
 
@@ -25,14 +25,17 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
 
 
 def write(folder: Path, docs: Path) -> None:
-    machines = [files.read_json(path) for path in sorted(folder.glob("*.json"))]
+    paths = sorted(folder.glob("*.json"))
+    machines = list(map(files.read_json, paths))
+    for path, machine in zip(paths, machines, strict=True):
+        files.write_whole(path.with_suffix(".md"), [_machine(machine)])
     if not any(machine["device"] == "cuda" for machine in machines):
         machines.append({"hardware": "GPU", "device": "cuda", "suites": {}})
     measured = [machine for machine in machines if machine["suites"]]
     parts = {
         "targets": _targets(machines),
         "flops": _flops([row for machine in machines for row in _rows(machine, "flops")]),
-        "machines": "\n\n".join(map(_machine, measured)),
+        "machines": ", ".join(f"[{path.stem}](../bench/results/{path.stem}.md)" for path in paths),
     }
     template = files.read_text(Path(__file__).with_name("performance_template.md"))
     (docs / "images").mkdir(parents=True, exist_ok=True)
@@ -87,9 +90,10 @@ def _machine(machine: dict[str, Any]) -> str:
     )
     real = next((row for row in _rows(machine, "generate") if "vision_s" in row), None)
     sections = [
-        f"## {machine['hardware']}",
+        f"# {machine['hardware']}",
+        "Written by `python -m bench report`. docs/performance.md says how each is timed.",
         f"With {', '.join(sorted(versions))}. Ceilings: {limits or 'not measured'}.",
-        "### One attention call",
+        "## One attention call",
         table(
             [
                 "Call",
@@ -108,7 +112,7 @@ def _machine(machine: dict[str, Any]) -> str:
             ],
             _kernel_lines(kernels),
         ),
-        "### Whole `generate` calls",
+        "## Whole `generate` calls",
         "Each cell has stock transformers with no mitigation, then ours.",
         table(
             [
@@ -126,19 +130,23 @@ def _machine(machine: dict[str, Any]) -> str:
             ],
             map(_generation_line, _rows(machine, *GENERATION_SUITES)),
         ),
-        "### Sweeps, EnAR, DoLa and OPERA, in seconds",
+        "## Sweeps, EnAR, DoLa and OPERA, in seconds",
         table(
             ["Mode", "Model", "dtype", "Prompt + new", "Times"],
             map(_times_line, _rows(machine, "alphas", "enar", "enar-compiled", "baselines")),
         ),
     ]
     sections += [
-        "### vLLM",
+        "## vLLM",
         "Each cell has a stock engine, then ours.",
         table(
             ["Mode", "Requests", "Tokens/s", "First token, s"],
             map(_serving_line, _rows(machine, "serving")),
         ),
+    ]
+    sections += [
+        "## Commands, in seconds",
+        table(["Mode", "Model", "dtype", "Times"], map(_command_line, _rows(machine, "commands"))),
     ]
     if real:
         sections.append(
@@ -199,6 +207,11 @@ def _serving_line(row: Row) -> list[Any]:
         for measure, style in (("tokens_per_s", ".1f"), ("first_token_s", ".3f"))
     )
     return [row["mode"], row["requests"], *cells]
+
+
+def _command_line(row: Row) -> list[Any]:
+    times = "; ".join(f"{name} {took(row, name):.1f}" for name in row["times"])
+    return [row["mode"], row.get("model", ""), row.get("dtype", ""), times]
 
 
 def _times_line(row: Row) -> list[Any]:

@@ -281,6 +281,20 @@ TARGETS = [
         "<= 1.2",
         "<= 1.2",
     ),
+    Target(
+        "`compare` of six alphas ÷ six `eval` runs",
+        "commands",
+        lambda r: over(r, "six evals"),
+        "<= 0.5",
+        "<= 0.5",
+    ),
+    Target(
+        "`score` of 10,000 captions, seconds",
+        "commands",
+        _mode("10,000 captions", lambda r: took(r, "ours")),
+        "<= 10",
+        None,
+    ),
     *(
         Target(
             f"vLLM, {name}: {label}",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import statistics
 import time
@@ -105,6 +106,7 @@ def _batch(step: Step, calls: int, graphs: bool) -> Callable[[], None]:
 
 def peak_bytes(work: Callable[[], Any]) -> int:
     """The most memory that `work` holds at once, beyond what was there before."""
+    gc.collect()  # or garbage of earlier work, freed meanwhile, would count against it
     if torch.cuda.is_available():
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

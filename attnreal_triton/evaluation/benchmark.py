@@ -183,5 +183,5 @@ def _texts(row: Record, name: str, number: int) -> list[str]:
     given = row.get(name)
     texts = given if isinstance(given, list) and given else [given]
     if not all(isinstance(one, str | int | float) and one == one for one in texts):
-        raise ValueError(f"record {number} has no {name} that is text: {str(row)[:120]}")
+        raise ValueError(f"record {number} has no {name}, or it is not a string: {str(row)[:120]}")
     return list(map(str, texts))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -91,4 +92,5 @@ def text_in(row: Record, name: str | None) -> str | None:
 
 def stem(image: Any) -> str:
     """What stays of a picture's name when it is moved or converted."""
-    return records.image_id(records.base_name(image)).rsplit(".", 1)[0].casefold()
+    name = records.image_id(records.base_name(image)).rsplit(".", 1)[0]
+    return unicodedata.normalize("NFC", name).casefold()

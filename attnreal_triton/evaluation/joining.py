@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -221,4 +222,5 @@ def _until_an_id_repeats(claims: Sequence[Claim]) -> int:
 
 
 def _normal(text: Any) -> str:
-    return " ".join(str(text).replace("\u2019", "'").casefold().split())
+    text = unicodedata.normalize("NFKC", str(text)).replace("\u2019", "'")
+    return " ".join(text.casefold().split())

@@ -216,6 +216,12 @@ def test_the_real_splits_and_another_edition(score, saved, data):
     )
 
 
+def test_accents_match_however_they_are_composed(score, saved):
+    questions = saved([{"image": "\u00e9.jpg", "text": "A caf\u00e9?", "label": "no"}], "questions")
+    answers = saved([{"image": "e\u0301.jpg", "question": "A cafe\u0301?", "answer": "No."}])
+    assert score("pope", answers, "--questions", questions)["accuracy"] == 100
+
+
 def test_a_question_csv(score, saved, tmp_path):
     lines = (f"{one['image']},{one['text']},{one['label']}\r\n" for one in QUESTIONS)
     (tmp_path / "q.csv").write_text("\ufeffimage,question,label\r\n" + "".join(lines))
