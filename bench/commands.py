@@ -56,7 +56,7 @@ def compare(session: Session, folder: Path, count: int) -> None:
 
 
 def score(session: Session, folder: Path) -> None:
-    """The words are those of the manual, so that the lemmatiser has as many kinds as in captions."""
+    """The words are those of the manual, so that the lemmatiser gets many kinds."""
     words, draw = files.read_text(PHOTO.parents[1] / "docs/methods.md").split(), random.Random(0)
     words += CLASSES * (len(words) // 100)
     captions = {at: " ".join(draw.choices(words, k=WORDS)) for at in range(CAPTIONS)}
