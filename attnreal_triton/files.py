@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import threading
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -57,7 +58,7 @@ def read_versioned(path: PathLike, kind: str, version: int) -> dict[str, Any]:
 
 def write_whole(path: PathLike, lines: Iterable[str]) -> None:
     """The file appears complete, or not at all."""
-    partial = Path(f"{path}.{os.getpid()}.partial")
+    partial = Path(f"{path}.{os.getpid()}-{threading.get_ident()}.partial")
     # A name's undecodable bytes become JSON's escapes, and so come back as they were.
     with partial.open("w", encoding="utf-8", errors="backslashreplace") as file:
         file.writelines(f"{line}\n" for line in lines)

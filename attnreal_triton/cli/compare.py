@@ -54,11 +54,10 @@ def run(options: argparse.Namespace) -> None:
     if has_methods:
         named = recipes.with_stock(shared.recipes(options))
         named = recipes.on_one_prompt(named) or named
-        if not evaluate.answer(
-            options, benchmark, sources, variants=list(named.values()), names=list(named)
-        ):
+        which = {"variants": list(named.values()), "names": list(named)}
+        if not evaluate.answer(options, benchmark, sources, comparison.common_keys(rows), **which):
             return
-        rows = comparison.rows_of_run(benchmark, options.out, reading.max_words) + rows
+        rows = comparison.rows_of(benchmark, [comparison.Source(options.out, "")], reading) + rows
     compared = comparison.Comparison(benchmark, rows)
     show(tables.FORMATS[options.format](compared))
     page.write(path, compared, folder)

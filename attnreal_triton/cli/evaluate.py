@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,11 @@ def add_decoding_options(parser: argparse.ArgumentParser) -> None:
 
 
 def answer(
-    options: argparse.Namespace, benchmark: Benchmark | None, sources: Sources, **which: Any
+    options: argparse.Namespace,
+    benchmark: Benchmark | None,
+    sources: Sources,
+    only: Collection[str] = (),
+    **which: Any,
 ) -> bool:
     """`which` has the methods or the variants. True in the process that reports."""
     with extras.needed("eval"):
@@ -46,7 +51,7 @@ def answer(
         generation=generation, batch_size=options.batch_size, seed=options.seed, **which
     )
     asking = (options.prompt, options.suffix, options.limit, options.seed)
-    items = runs.items_for(benchmark, sources, options.photos, *asking)
+    items = runs.items_for(benchmark, sources, options.photos, *asking, only)
     load = functools.partial(shared.load_vlm, options, workers.own_gpu())
     return runs.run(load, options.photos, items, options.out, settings)
 

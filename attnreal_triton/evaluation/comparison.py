@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -53,6 +53,8 @@ def _rows_by_source(
     for source, stem, reading in zip(sources, stems, readings, strict=True):
         name = (stem if is_clear else str(source.path)) if source.name is None else source.name
         cut = f", cut to {reading.max_words} words" if reading.max_words else ""
+        if source.header:  # what was said of other files' fields does not hold for a run
+            reading = Reading(max_words=reading.max_words)
         systems = _systems(records.read(source.path), source)
         try:
             yield [
@@ -68,11 +70,6 @@ def _scored(benchmark: Benchmark, answers: list[Record], reading: Reading) -> Sc
     if scores.coverage.unjudged == scores.coverage.answers:
         raise ValueError("none of the judge's verdicts could be read")
     return scores
-
-
-def rows_of_run(benchmark: Benchmark, out: Path, max_words: int | None) -> list[Row]:
-    """Under its variants' names alone. What was said of other files' fields does not hold here."""
-    return rows_of(benchmark, [Source(out, "")], Reading(max_words=max_words))
 
 
 def summaries(
@@ -114,6 +111,13 @@ def _systems(answers: list[Record], source: Source) -> dict[str, list[Record]]:
 def _label(methods: list[dict[str, Any]]) -> str:
     parts = (f"{one['name']} {one['alpha']}" if "alpha" in one else one["name"] for one in methods)
     return "+".join(parts) or "none"
+
+
+def common_keys(rows: Sequence[Row]) -> Collection[str]:
+    """Of the questions that `rows` answered. Raises unless they can be paired."""
+    for row in rows[1:]:
+        paired(row, rows[0])
+    return rows[0].scores.asked.keys() if rows else ()
 
 
 def paired(row: Row, other: Row) -> dict[str, Any]:

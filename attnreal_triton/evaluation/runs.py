@@ -12,7 +12,8 @@ import itertools
 import json
 import os
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,7 +29,7 @@ from ..methods import catalogue
 from ..pictures import open_picture
 from ..terminal import tell
 from . import questions, records, workers
-from .benchmark import Benchmark, Sources
+from .benchmark import Benchmark, Question, Reading, Sources
 from .records import Record
 from .storage import Storage
 from .storage import read_header as read_header
@@ -82,17 +83,41 @@ def items_for(
     suffix: str | None = None,
     limit: int | None = None,
     seed: int = 0,
+    only: Collection[str] = (),
 ) -> list[Item]:
-    """What is to be asked, once it is known that the answers can be scored."""
+    """What is to be asked, once it is known that the answers can be scored.
+
+    `only` has the keys of the questions that others answered, if these are to be paired with them.
+    """
     if benchmark is None:
         asked = questions.asked_of(folder, prompt, questions.unlabelled(sources))
     else:
         asked = benchmark.questions(folder, prompt)
+    if only and benchmark is not None:
+        if limit:
+            raise ValueError("--limit cannot go with others' answers, which settle what is asked")
+        rows = [_row(_item(one, None)) for one in asked]
+        keys = [one.key for one in benchmark.matched(rows, Reading(), "caption")]
+        if lacking := set(only) - set(keys):
+            raise ValueError(
+                f"{folder} lacks {len(lacking):,} of the photos that the others describe"
+            )
+        asked = [one for one, key in zip(asked, keys, strict=True) if key in only]
     chosen = random.Random(seed).sample(range(len(asked)), min(limit or len(asked), len(asked)))
     asked = [asked[at] for at in sorted(chosen)]
     (questions.check_images if benchmark is None else benchmark.check)(asked)
-    ending = f" {suffix}" if suffix else ""
-    return [Item(one.image, f"{one.text}{ending}", one.id, one.label) for one in asked]
+    return [_item(one, suffix) for one in asked]
+
+
+def _item(question: Question, suffix: str | None) -> Item:
+    text = f"{question.text} {suffix}" if suffix else str(question.text)
+    return Item(question.image, text, question.id, question.label)
+
+
+def _row(item: Item) -> Record:
+    """What an answer's row says of its question."""
+    row = {"image_id": item.image and records.image_id(item.image), **item._asdict()}
+    return {name: value for name, value in row.items() if value is not None}
 
 
 def run(
@@ -177,11 +202,15 @@ class _Batches:
     def store(self, storage: Storage, start: int, waits: bool) -> None:
         if storage.has(start):
             return
-        with workers.claimed(storage.part(start).with_suffix(".lock"), waits) as is_ours:
+        lock = storage.out / f".batch-{start}"
+        with workers.claimed(lock, waits) as is_ours:
             if is_ours and not storage.has(start):
                 rows = self._rows(self.items[start : start + self.settings.batch_size], start)
                 lines = [json.dumps(row, ensure_ascii=False) for row in rows]
                 files.write_whole(storage.part(start), lines)
+        if is_ours:  # the batch is stored, so whoever takes the lock next has nothing to do
+            with suppress(OSError):
+                lock.unlink()
 
     def _pictures(self, item: Item, tries_processor: bool) -> list[Any]:
         pictures = [] if item.image is None else [open_picture(self.photos / item.image)]
@@ -219,8 +248,7 @@ class _Batches:
 
     def _rows(self, items: list[Item], start: int) -> Iterator[Record]:
         for item, found in zip(items, self._answers(items, start), strict=True):
-            base = {"image_id": item.image and records.image_id(item.image), **item._asdict()}
-            base = {name: value for name, value in base.items() if value is not None}
+            base = _row(item)
             if isinstance(found, str):
                 tell(f"skipped: {found}")
             for variant in range(len(self.settings.recipes)):

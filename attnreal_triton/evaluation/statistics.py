@@ -122,6 +122,22 @@ class Scores:
     def __getitem__(self, name: str) -> float:
         return float(self._figures(self._table.sum(0))[name])
 
+    @functools.cached_property
+    def asked(self) -> dict[str, str | None]:
+        """The text of each question that was answered, by its key."""
+        return {one.question.key: one.question.text for one in self.answers}
+
+    def check_paired(self, other: Scores) -> None:
+        if lone := self.asked.keys() ^ other.asked.keys():
+            raise ValueError(
+                f"a paired comparison needs the same items on both sides; {len(lone)} are on "
+                f"one only, such as {min(lone)}"
+            )
+        for key, text in self.asked.items():  # answers may bring their own questions
+            shorter, longer = sorted((str(text or ""), str(other.asked[key] or "")), key=len)
+            if shorter.strip() not in longer:
+                raise ValueError(f"question {key} differs between the sides; give --questions")
+
     def summary(self, against: Scores | None = None) -> dict[str, Any]:
         """95% intervals. With `against`, also this minus that, resampled on the same items."""
         figures, resampled = self._estimate
@@ -131,11 +147,7 @@ class Scores:
         if self.judge:
             summary["model_labelled_by"] = self.judge
         if against is not None:
-            if lone := self.items.keys() ^ against.items.keys():
-                raise ValueError(
-                    f"a paired comparison needs the same items on both sides; {len(lone)} are on "
-                    f"one only, such as {min(lone)}"
-                )
+            self.check_paired(against)
             theirs, theirs_resampled = against._estimate
             names = [name for name in figures if name in theirs]
             summary["difference"] = {

@@ -93,7 +93,7 @@ class Storage:
             return False
         parts = map(self.part, self.starts)
         files.write_whole(self.answers, (files.read_text(part).rstrip("\n") for part in parts))
-        shutil.rmtree(self.out / "parts", ignore_errors=True)  # a worker may be trying a lock
+        shutil.rmtree(self.out / "parts")
         return True
 
     def _difference(self, header: dict[str, Any]) -> str | None:

@@ -122,3 +122,19 @@ def test_mistakes(attnreal, compare, saved, labels, tmp_path):
     odd = saved([{"image_id": 1, "caption": "a"}]).rename(tmp_path / "odd.html")
     assert "it is an input" in compare(odd, "--page", odd, fails=True)
     assert "odd and stock: a paired comparison needs the same items" in compare(odd, fails=True)
+
+
+def test_methods_answer_what_the_others_answered(
+    attnreal, saved, saved_model, photos, labels, tmp_path
+):
+    theirs = saved([{"image_id": key, "text": "a", "reply": "A dog."} for key in (2, 5)], "theirs")
+    command = ["compare", "chair", theirs, "--field", "answer=reply", "--photos", photos, *labels]
+    command += ["--model", saved_model, "--max-new-tokens", 4, "--format", "json", "--out"]
+    rows = json.loads(attnreal(*command, tmp_path / "run"))["rows"]
+    assert [(row["name"], row["count"]) for row in rows] == [
+        ("none", 2),
+        ("default", 2),
+        ("theirs", 2),
+    ]
+    (photos / f"{5:012}.png").unlink()
+    assert "lacks 1 of the photos" in attnreal(*command, tmp_path / "other", fails=True)

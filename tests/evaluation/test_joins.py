@@ -293,3 +293,11 @@ def test_each_side_is_named_with_its_cut(attnreal, saved, labels):
         ("c, cut to 2 words", 0),
         ("a", -100),
     ]
+
+
+def test_answers_to_other_questions_are_not_paired_by_order(score, saved):
+    first, second = (
+        saved(perfect(split(at), question="text", label="label"), str(at)) for at in (0, 1)
+    )
+    assert "question 2 differs" in score("pope", first, "--against", second, fails=True)
+    assert score("pope", first, "--against", first)["difference"]["f1"] == 0
