@@ -34,12 +34,12 @@ def named(
         if assignment.partition("=")[0].rpartition(".")[2] == "alpha":
             raise ValueError(f"--alpha and --set {assignment} both give alpha; keep one")
     names = (method or ("attnreal" if alphas or assignments else "default")).split(",")
-    found = {}
+    by_name: dict[str, Recipes] = {name: {} for name in names}  # a method's alphas stay together
     for alpha in (*alphas,) if alphas else (None,):
         own = [*assignments, *[f"alpha={alpha}"] * (alpha is not None)]
         for name, methods in zip(names, catalogue.parse(names, own, model_name), strict=True):
-            found["+".join(_label(part, alpha) for part in name.split("+"))] = methods
-    return found
+            by_name[name]["+".join(_label(part, alpha) for part in name.split("+"))] = methods
+    return {label: methods for own in by_name.values() for label, methods in own.items()}
 
 
 def _label(name: str, alpha: float | None) -> str:

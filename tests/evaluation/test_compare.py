@@ -26,19 +26,18 @@ def test_methods_run_once_on_one_model_and_resume(
     loads, load = [], VLM.load
     monkeypatch.setattr(VLM, "load", lambda *a, **k: loads.append(1) or load(*a, **k))
     rows = json.loads(attnreal(*command))["rows"]
-    assert [row["name"] for row in rows] == ["none", "alpha 0.6", "vcd", "alpha 0.2"] and loads == [
-        1
-    ]
+    assert [row["name"] for row in rows] == ["none", "alpha 0.6", "alpha 0.2", "vcd"]
+    assert loads == [1]
     assert json.loads(attnreal(*command))["rows"] == rows and "Reusing 28" in attnreal.said
     assert (tmp_path / "all/compare.html").read_text().count("data:image/jpeg") == 7
 
     attnreal("eval", photos, "--out", tmp_path / "one", *common, "--alpha", 0.2)
     tokens = [row["tokens"] for row in records.read(tmp_path / "all")]
-    assert [row["tokens"] for row in records.read(tmp_path / "one")] == tokens[3::4] != tokens[::4]
+    assert [row["tokens"] for row in records.read(tmp_path / "one")] == tokens[2::4] != tokens[::4]
     monkeypatch.chdir(tmp_path)
     later = json.loads(attnreal("compare", "chair", "all", *labels, "one", "--format", "json"))
-    assert [row["name"] for row in later["rows"]][-2:] == ["all: alpha 0.2", "one"]
-    assert later["rows"][-1]["difference"]["f1"] == rows[-1]["difference"]["f1"]
+    assert [row["name"] for row in later["rows"]][2::2] == ["all: alpha 0.2", "one"]
+    assert later["rows"][-1]["difference"]["f1"] == rows[2]["difference"]["f1"]
     assert (tmp_path / "compare.html").read_text().count("data:image/jpeg") == 7
 
 
