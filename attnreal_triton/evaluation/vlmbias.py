@@ -9,6 +9,8 @@ from .benchmark import Answer, Question, Verdict
 from .questions import Questioned
 from .statistics import Counts, ratio
 
+_MARKS = " \n.,!\"'*"
+
 
 def normal(text: Any) -> str:
     return records.plain_id(str(text).strip().lower().strip("{}"))
@@ -22,13 +24,27 @@ def matches(answer: str, *references: Any) -> list[bool]:
     return [bool(_digits(text)) and _digits(text) == _digits(one) for one in wanted]
 
 
+def rightness(answer: str, *truths: Any) -> Counts:
+    """The official rule fails "Yes." for its full stop, so a looser one stands beside it."""
+    is_right = any(matches(answer, *truths))
+    bare_answer, *bare_truths = (str(one).strip(_MARKS) for one in (answer, *truths))
+    return {"right": is_right, "nearly": is_right or any(matches(bare_answer, *bare_truths))}
+
+
+def accuracies(total: Counts) -> dict[str, Any]:
+    return {
+        "accuracy": ratio(total["right"], total["items"]),
+        "loose_accuracy": ratio(total["nearly"], total["items"]),
+    }
+
+
 def _digits(text: str) -> str:
     return "".join(filter(str.isdigit, text))
 
 
 class VlmBias(Questioned):
     name = "vlmbias"
-    columns, beside = ("accuracy", "biased"), ("neither", "empty")
+    columns, beside = ("accuracy", "biased"), ("loose_accuracy", "neither", "empty")
     group_names = ("topic",)
 
     def meaning(self, label: Any) -> str:
@@ -43,8 +59,8 @@ class VlmBias(Questioned):
         question = answer.question
         right, biased = matches(answer.text, question.label, question.facts["expected_bias"])
         counts = {"right": right, "biased": biased, "neither": not (right or biased)}
-        return yes_no.whole(answer.text, counts)
+        return yes_no.whole(answer.text, {**rightness(answer.text, question.label), **counts})
 
     def formula(self, total: Counts) -> dict[str, Any]:
-        names = {"accuracy": "right", "biased": "biased", "neither": "neither"}
-        return {name: ratio(total[count], total["items"]) for name, count in names.items()}
+        shares = {name: ratio(total[name], total["items"]) for name in ("biased", "neither")}
+        return {**accuracies(total), **shares}

@@ -7,7 +7,7 @@ from typing import Any
 from . import vlmbias, yes_no
 from .benchmark import Answer, Question, Verdict
 from .questions import Questioned
-from .statistics import Counts, ratio
+from .statistics import Counts
 
 # The classes of EnAR's supplement. A category is known by its first word, as in its Table 5.
 _CLASSES = {
@@ -24,7 +24,7 @@ _CLASS_OF = {word: name for name, words in _CLASSES.items() for word in words.sp
 
 class Whoops(Questioned):
     name = "whoops"
-    columns, beside = ("accuracy",), ("empty",)
+    columns, beside = ("accuracy",), ("loose_accuracy", "empty")
     group_names = ("commonsense_category", "category")
 
     def completed(self, question: Question) -> Question:
@@ -37,8 +37,8 @@ class Whoops(Questioned):
 
     def verdict(self, answer: Answer) -> Verdict:
         label = answer.question.label
-        is_right = any(vlmbias.matches(answer.text, *label if isinstance(label, list) else [label]))
-        return yes_no.whole(answer.text, {"right": is_right})
+        truths = label if isinstance(label, list) else [label]
+        return yes_no.whole(answer.text, vlmbias.rightness(answer.text, *truths))
 
     def formula(self, total: Counts) -> dict[str, Any]:
-        return {"accuracy": ratio(total["right"], total["items"])}
+        return vlmbias.accuracies(total)

@@ -128,6 +128,15 @@ def test_whoops(score, saved):
     }  # fmt: skip
 
 
+def test_a_full_stop_fails_the_official_match_and_the_loose_one_shows_it(score, saved):
+    answers = [
+        {**one, "prediction": text}
+        for one, text in zip(WHOOPS, ["Chess.", "three.", "a candle"], strict=True)
+    ]
+    summary = score("whoops", saved(answers), "--questions", saved(WHOOPS, "questions"))
+    assert (summary["accuracy"], summary["loose_accuracy"]) == (33.33, 66.67)
+
+
 ASKED = {"task": "object", "yes_question": "A dog?", "no_question": "A cat?"}
 PHD = [
     {**ASKED, "image_id": "139", "context": {"iac": "Pets are near.", "icc": "It is a cat."}},
