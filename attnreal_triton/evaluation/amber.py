@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from .. import extras, files
 from . import downloads, questions, records, yes_no
 from .benchmark import Answer, Benchmark, Question, Reading, Sources, Verdict
+from .chair import WORDNET, Mention
 from .fields import IMAGE_NAMES, stem, text_in, value
 from .records import Record
 from .statistics import Counts, Mark, ratio
@@ -136,22 +138,17 @@ class _Captions:
         self._vector = functools.cache(language.make_doc)
 
     def verdict(self, text: str, truth: list[str], lures: list[str]) -> Verdict:
-        # The official scorer keeps case, so a capitalised noun does not count.
-        nouns = [
-            one
-            for one in self.language(text)
-            if one.tag_.startswith("NN") and one.text.islower() and one.lemma_ in self.counted
-        ]
+        nouns = self.nouns(text)
         covered, lured, marks = set(), set(), []
-        for token in nouns:
-            if (noun := token.lemma_) in self.safe:
+        for noun, start, end in nouns:
+            if noun in self.safe:
                 continue
             hit = self._match(noun, truth, exactly=True)
             if hit is None:
                 lured |= {self._match(noun, lures, exactly) for exactly in (True, False)}
                 hit = self._match(noun, truth, exactly=False)
             covered.add(hit)
-            marks.append(Mark(token.idx, token.idx + len(token), hit is not None, noun))
+            marks.append(Mark(start, end, hit is not None, noun))
         rejected = sum(not mark.is_true for mark in marks)
         counts = {
             "captions": 1, "nouns": len(nouns), "rejected": rejected, "invents": rejected > 0,
@@ -159,6 +156,20 @@ class _Captions:
             "lured": len(lured - {None}), "lures": len(lures),
         }  # fmt: skip
         return Verdict(counts, marks)
+
+    def nouns(self, text: str) -> list[Mention]:
+        """Those that count. As in the official scorer, "snow-covered" is one word."""
+        words = self.language.make_doc(text)
+        with words.retokenize() as merging:
+            for match in re.finditer(r"\w+(?:[-/]\w+)+", text):
+                if span := words.char_span(*match.span()):
+                    merging.merge(span)
+        found = (
+            Mention(_base_form(one), one.idx, one.idx + len(one))
+            for one in self.language(words)
+            if one.tag_.startswith("NN")
+        )
+        return [one for one in found if one.name in self.counted]
 
     def _match(self, noun: str, objects: list[str], exactly: bool) -> int | None:
         """The first object that `noun` stands for. Related words go before own names."""
@@ -176,6 +187,12 @@ class _Captions:
     def _similar(self, one: str, other: str) -> bool:
         first, second = self._vector(one), self._vector(other)
         return bool(first.vector_norm and second.vector_norm and first.similarity(second) > SIMILAR)
+
+
+def _base_form(token: Any) -> str:
+    """The official scorer keeps case, so "TV" counts and "Dog" does not."""
+    is_plain = token.text.islower() and token.text.isalpha()
+    return str(WORDNET.get(token.text, token.lemma_) if is_plain else token.text)
 
 
 def _pipeline() -> Any:

@@ -36,7 +36,7 @@ _PAIRS = {
 }
 _OPENERS = {pair.split()[0] for pair in _PAIRS}
 # The reference takes WordNet's shortest base form, which for these is not the object's name.
-_WORDNET = {"men": "men", "vases": "vas", "taxis": "taxis", "sports": "sport"}
+WORDNET = {"men": "men", "vases": "vas", "taxis": "taxis", "sports": "sport", "leaves": "leaf"}
 # After these, "skiing" is mostly a noun to the reference's tagger, and so is not reduced to "ski".
 _DETERMINERS = {"a", "an", "the", "his", "her", "its", "their"}
 _WORD = re.compile(r"\w+(?:(?:[-/]|'s-|'(?=t\b))\w+)*|[^\w\s]", re.IGNORECASE)
@@ -125,8 +125,8 @@ class Chair(Benchmark):
         ]
 
     def _base_form(self, word: str, previous: str) -> str:
-        if word in _WORDNET:
-            return _WORDNET[word]
+        if word in WORDNET:
+            return WORDNET[word]
         if word in self._names or (word.endswith("ing") and previous in _DETERMINERS):
             return word
         return word[:-1] if word.endswith("s") and word[:-1] in self._names else _lemma(word)

@@ -180,6 +180,18 @@ def test_amber(data):
     assert (both["cover"], both["accuracy"]) == (pytest.approx(100 / 7), 100)
 
 
+def test_amber_counts_nouns_as_the_official_scorer_does(data):
+    spacy = pytest.importorskip("spacy")
+    language = spacy.blank("en")
+    lemmas = {"TV": "tv", "Dog": "dog", "men": "man", "leaves": "leave", "snow": "snow"}
+    ruler = language.add_pipe("attribute_ruler")
+    for word, lemma in {**lemmas, "e-book": "e"}.items():
+        ruler.add([[{"ORTH": word}]], {"TAG": "NN", "LEMMA": lemma})
+    text = "Dog, men, leaves, a snow-covered TV, an e-book and snow"
+    [answer] = Amber(data / "amber", language).score([{"id": 1, "response": text}]).answers
+    assert [text[mark.start : mark.end] for mark in answer.marks] == ["TV", "e-book", "snow"]
+
+
 def test_amber_with_its_real_vectors(attnreal, data, tmp_path):
     pytest.importorskip("en_core_web_lg")
     (tmp_path / "a.json").write_text(
