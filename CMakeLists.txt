@@ -14,7 +14,7 @@ if(NOT DEFINED Python3_EXECUTABLE AND NOT DEFINED ENV{VIRTUAL_ENV}
   set(Python3_EXECUTABLE ${PROJECT_SOURCE_DIR}/.venv/bin/python)
 endif()
 set(Python3_FIND_UNVERSIONED_NAMES FIRST)
-find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
+find_package(Python3 3.12 REQUIRED COMPONENTS Interpreter)
 find_package(Threads REQUIRED)
 execute_process(COMMAND ${Python3_EXECUTABLE} -c "import torch, triton"
                 RESULT_VARIABLE lacks_triton ERROR_QUIET)

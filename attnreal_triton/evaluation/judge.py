@@ -9,14 +9,12 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from .. import extras, files
 
 KEY_VARIABLE = "ATTNREAL_JUDGE_KEY"  # not OpenAI's own, which is not for any other address
 AT_ONCE = 8
-Given = TypeVar("Given")
-Found = TypeVar("Found")
 
 
 class Judge:
@@ -50,7 +48,9 @@ class Judge:
             files.write_json(path, self._reply(content))
         return str(files.read_json(path))
 
-    def each(self, rate: Callable[[Given], Found], answers: Sequence[Given]) -> list[Found]:
+    def each[Given, Found](
+        self, rate: Callable[[Given], Found], answers: Sequence[Given]
+    ) -> list[Found]:
         with concurrent.futures.ThreadPoolExecutor(AT_ONCE) as pool:
             return list(pool.map(rate, answers))
 

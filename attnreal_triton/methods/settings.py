@@ -7,20 +7,12 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, dataclass_transform
 
 import attrs
 
 from ..layout import as_python
 from ..ops import checks
-
-if TYPE_CHECKING:
-    from typing_extensions import dataclass_transform
-else:
-
-    def dataclass_transform(**_: Any) -> Any:
-        return lambda kind: kind
-
 
 LAST_LAYER = 10_000
 _TYPES = {
@@ -29,7 +21,6 @@ _TYPES = {
     "bool": (bool, "true or false"),
     "str": (str, "text"),
 }
-Kind = TypeVar("Kind", bound="Settings")
 
 
 def setting(default: Any, low: float = 0, high: float = 1e6, *, above: bool = False) -> Any:
@@ -162,7 +153,7 @@ def values_of(settings: Settings) -> dict[str, Any]:
     return values
 
 
-def built(kind: type[Kind], values: dict[str, Any], start: Any = None) -> Kind:
+def built[Kind: Settings](kind: type[Kind], values: dict[str, Any], start: Any = None) -> Kind:
     """From values named as in `setting_fields`. The others are `start`'s, or the defaults."""
     given = {}
     for field in attrs.fields(kind):  # type: ignore[arg-type]
