@@ -27,8 +27,9 @@ def dot(builder, left, right, sums, *options):
     if left.dtype.scalar != tl.float32:
         return stock_dot(builder, left, right, sums, *options)
     result = sums.data.astype(numpy.float32)
-    for column, row in zip(left.data.T.astype(numpy.float64), right.data, strict=True):
-        result = (numpy.outer(column, row) + result).astype(numpy.float32)  # rounds once
+    for at in range(left.data.shape[-1]):
+        exact = left.data[..., at, None].astype(numpy.float64) * right.data[..., None, at, :]
+        result = (exact + result).astype(numpy.float32)  # rounds once
     return TensorHandle(result, sums.dtype.scalar)
 
 

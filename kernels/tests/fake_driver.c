@@ -9,7 +9,7 @@ void (*on_launch)(unsigned programs, unsigned threads, unsigned shared, void *st
 
 SUCCEEDS(cuInit) SUCCEEDS(cuCtxSetCurrent) SUCCEEDS(cuCtxGetLimit) SUCCEEDS(cuCtxSetLimit)
 SUCCEEDS(cuFuncSetAttribute) SUCCEEDS(cuFuncSetCacheConfig) SUCCEEDS(cuKernelSetAttribute)
-SUCCEEDS(cuModuleUnload) SUCCEEDS(cuGetErrorString)
+SUCCEEDS(cuModuleUnload) SUCCEEDS(cuGetErrorString) SUCCEEDS(cuStreamIsCapturing)
 GIVES(cuCtxGetCurrent, void *, 1) GIVES(cuDevicePrimaryCtxRetain, void *, 1)
 GIVES(cuModuleLoadData, void *, 1) GIVES(cuModuleGetFunction, void *, 1)
 GIVES(cuLibraryLoadData, void *, 1) GIVES(cuLibraryGetKernel, void *, 1)

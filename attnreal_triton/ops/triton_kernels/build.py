@@ -96,6 +96,7 @@ def compile_kernel(source: ASTSource, config: Config, hardware: Hardware) -> Any
     # Without maxnreg, ptxas spills a little to reach the next level of occupancy.
     registers = min(resources.REGISTERS // (config.resident * 32 * config.warps) // 8 * 8, 255)
     options = {"num_warps": config.warps, "num_stages": config.stages, "maxnreg": registers}
+    options["enable_fp_fusion"] = True  # from Triton 3.10 on, FMAs must be asked for
     return triton.compile(source, GPUTarget("cuda", hardware.capability, 32), options)
 
 

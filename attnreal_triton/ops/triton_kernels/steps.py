@@ -16,6 +16,7 @@ TIE_MARGIN = tl.constexpr(reference.TIE_MARGIN)
 LOG2_E = tl.constexpr(1.4426950408889634)
 NO_SCORE = tl.constexpr(float("-inf"))
 NO_PEAK = tl.constexpr(-3.4e38)  # finite, so that a row that has seen nothing yet makes no NaN
+RUN = tl.constexpr(16)  # the fewest dims that a product may have
 
 
 class Softmax(NamedTuple):
@@ -46,8 +47,7 @@ def row_sum(tile):
 @triton.jit
 def score(args, queries, source, block, CFG: tl.constexpr):
     """The scores of all of a block's keys, visible or not, before any bias."""
-    key_tile = places.load_keys(args, source, block, CFG)
-    scores = tl.dot(queries, tl.trans(key_tile), input_precision="ieee")
+    scores = multiply(queries, places.load_keys(args, source, block, CFG))
     if args.softcap is not None:
         scores = tanh(scores * (args.scale / args.softcap)) * (args.softcap * LOG2_E)
     else:
@@ -55,6 +55,20 @@ def score(args, queries, source, block, CFG: tl.constexpr):
     if args.visual_boost is not None:
         scores += tl.where(block.is_visual, args.visual_boost, 0.0) * tl.abs(scores)
     return scores
+
+
+@triton.jit
+def multiply(queries, key_tile):
+    if key_tile.dtype == tl.float32:
+        # A GPU adds the dims one by one, and rounds less in several short runs than in a long one.
+        ROWS: tl.constexpr = queries.shape[0]
+        KEYS: tl.constexpr = key_tile.shape[0]
+        RUNS: tl.constexpr = key_tile.shape[1] // RUN
+        left = tl.permute(tl.reshape(queries, ROWS, RUNS, RUN), 1, 0, 2)
+        right = tl.permute(tl.reshape(key_tile, KEYS, RUNS, RUN), 1, 2, 0)
+        return tl.sum(tl.dot(left, right, input_precision="ieee"), 0)
+    else:
+        return tl.dot(queries, tl.trans(key_tile))
 
 
 @triton.jit
