@@ -41,7 +41,7 @@ def compare(session: Session, folder: Path, count: int) -> None:
     photos.mkdir()
     for at in range(count):
         picture.crop((4 * at, 3 * at, 4 * at + 300, 3 * at + 220)).save(photos / f"{at}.jpg")
-    common = [*labels(folder), "--no-tiles", "--max-new-tokens", 64, "--dtype", "bfloat16"]
+    common = [*labels(folder), "--no-tiles", "--max-new-tokens", 64]
     together = ["compare", "chair", "--photos", photos, "--out", folder / f"all-{count}", *common]
     apart = [
         ["eval", photos, "--out", folder / f"{alpha}-{count}", "--alpha", alpha, *common]
@@ -52,7 +52,7 @@ def compare(session: Session, folder: Path, count: int) -> None:
         "ours": functools.partial(attnreal, [*together, "--alpha", ",".join(ALPHAS)]),
     }
     times = timing.whole_runs(contenders, rounds=1)
-    session.add(mode=f"{count} photos", model="SmolVLM-256M", dtype="bfloat16", times=times)
+    session.add(mode=f"{count} photos", model="SmolVLM-256M", times=times)
 
 
 def score(session: Session, folder: Path) -> None:

@@ -31,7 +31,7 @@ def write(folder: Path, docs: Path) -> None:
         files.write_whole(path.with_suffix(".md"), [_machine(machine)])
     if not any(machine["device"] == "cuda" for machine in machines):
         machines.append({"hardware": "GPU", "device": "cuda", "suites": {}})
-    measured = [machine for machine in machines if machine["suites"]]
+    measured = [machine for machine in machines if _rows(machine, "generate")]
     parts = {
         "targets": _targets(machines),
         "flops": _flops([row for machine in machines for row in _rows(machine, "flops")]),
@@ -146,7 +146,7 @@ def _machine(machine: dict[str, Any]) -> str:
     ]
     sections += [
         "## Commands, in seconds",
-        table(["Mode", "Model", "dtype", "Times"], map(_command_line, _rows(machine, "commands"))),
+        table(["Mode", "Model", "Times"], map(_command_line, _rows(machine, "commands"))),
     ]
     if real:
         sections.append(
@@ -211,7 +211,7 @@ def _serving_line(row: Row) -> list[Any]:
 
 def _command_line(row: Row) -> list[Any]:
     times = "; ".join(f"{name} {took(row, name):.1f}" for name in row["times"])
-    return [row["mode"], row.get("model", ""), row.get("dtype", ""), times]
+    return [row["mode"], row.get("model", ""), times]
 
 
 def _times_line(row: Row) -> list[Any]:

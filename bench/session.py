@@ -61,4 +61,6 @@ def dtype_name(dtype: torch.dtype) -> str:
 def _processor() -> str:
     facts = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.*)", facts.read_text()) if facts.exists() else None
-    return f"{found[1] if found else platform.processor()}, {torch.get_num_threads()} threads"
+    name = found[1] if found else platform.processor()
+    # A virtual machine gives one name to processors of many generations.
+    return f"{name}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"

@@ -8,6 +8,12 @@ import sys
 from attnreal_triton.serving.step import Step
 
 
+def live_objects():
+    gc.collect()
+    sys._clear_internal_caches()  # Python slowly fills them with up to 4,096 names of attributes
+    return sys.getallocatedblocks()
+
+
 class Probe:
     def init_worker_extension(self):
         counts = self.probe_counts = collections.Counter()
@@ -55,11 +61,10 @@ class Probe:
         runner.model_state.prepare_attn = replayed
 
     def probe(self):
-        gc.collect()
         ours = getattr(self.model_runner, "attnreal", None)
         counts = {name: self.probe_counts[name] for name in COUNTED}
         held = len(ours.prompts) if ours else None
-        return {**counts, "held": held, "pid": os.getpid(), "blocks": sys.getallocatedblocks()}
+        return {**counts, "held": held, "pid": os.getpid(), "blocks": live_objects()}
 
 
 COUNTED = (

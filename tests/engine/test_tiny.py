@@ -1,8 +1,6 @@
 """Parallelism, vLLM's own attention kernel, refusals and memory, on a tiny random LLaVA."""
 
-import gc
 import importlib.metadata
-import sys
 
 import psutil
 import pytest
@@ -15,6 +13,7 @@ from attnreal_triton.serving import hooks
 from ..hf.families import picture
 from .conftest import ON_CPU, OPTIONS, engine, facts, greedy
 from .models import Question, Real
+from .probe import live_objects
 
 QUESTIONS = [Question([picture(at)], f"w{at + 7} w30 w41") for at in range(3)]
 ALPHAS = (0.2, 1.0, 0.6)
@@ -129,9 +128,8 @@ def test_memory_is_flat_over_ten_times_the_requests(tiny, model):
             llm.generate("w9", greedy(1), use_tqdm=False)  # workers hear of ends with the next step
             [worker] = facts(llm)
             assert not worker["held"] and not core.output_processor.request_states
-            gc.collect()
             resident = psutil.Process(worker["pid"]).memory_info().rss
-            return worker["kernel"], worker["blocks"], sys.getallocatedblocks(), resident
+            return worker["kernel"], worker["blocks"], live_objects(), resident
 
         serve(5)
         first, later = serve(5), serve(50)
