@@ -7,6 +7,7 @@ Python package.
 from __future__ import annotations
 
 import itertools
+import os
 import sys
 from pathlib import Path
 
@@ -18,7 +19,8 @@ from attnreal_triton.ops.call import Call
 from attnreal_triton.ops.triton_kernels import arguments, build, launch, schedule, settings
 
 DTYPES = (torch.float16, torch.bfloat16)  # in the order of attnreal_dtype
-VARIANTS = list(itertools.product(DTYPES, (64, 80, 96, 128), (False, True)))  # dtype, dim, paged
+HEAD_DIMS = list(map(int, os.environ["ATTNREAL_HEAD_DIMS"].split(",")))  # CMake sets it
+VARIANTS = list(itertools.product(DTYPES, HEAD_DIMS, (False, True)))  # dtype, dim, paged
 KERNELS = ("whole", "scan", "tail", "merge")
 GROUP = 4  # the kernels serve any GQA ratio; this sets how many rows they merge at a time
 C_TYPES = {"i32": "int32_t", "i64": "int64_t", "fp32": "float"}

@@ -4,14 +4,19 @@
 #include <stdio.h>
 #include <string.h>
 
+#ifndef HEAD_DIM /* one that the library was built for */
+#define HEAD_DIM 128
+#endif
+
 static _Alignas(16) int32_t memory[8];
 static int failures;
 
 static attnreal_decode_args valid(void) {
   attnreal_tensor tensor = {memory, 1024, 128, 128};
   return (attnreal_decode_args){
-      .size = sizeof(attnreal_decode_args), .batch = 1, .heads = 4, .kv_heads = 2, .head_dim = 128,
-      .max_keys = 64, .query = tensor, .key = tensor, .value = tensor, .out = tensor,
+      .size = sizeof(attnreal_decode_args), .batch = 1, .heads = 4, .kv_heads = 2,
+      .head_dim = HEAD_DIM, .max_keys = 64,
+      .query = tensor, .key = tensor, .value = tensor, .out = tensor,
       .key_lengths = memory, .roles = memory, .prompt_length = 8, .first_output = 8,
       .scale = 0.1f, .alpha = 0.9f, .threshold = 1};
 }

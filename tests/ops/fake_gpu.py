@@ -7,6 +7,7 @@ driver must be loaded before Triton, and the kernels must not be interpreted.
 import concurrent.futures
 import contextlib
 import ctypes
+import itertools
 import os
 import subprocess
 import sys
@@ -119,14 +120,15 @@ class DecodeArguments(ctypes.Structure):
 
 def check_c(fake, library):
     used = set()
-    for batch, keys, dim, paged, alpha in [
-        (2, 700, 128, False, 0.5),
-        (2, 9000, 128, False, 0.5),
-        (2, 3000, 128, True, 1.0),
-        (80, 2048, 128, True, 0.0),
-        (2, 9000, 80, False, 0.5),
-        (3, 700, 96, True, 0.5),
-    ]:
+    cases = [
+        (2, 700, False, 0.5),
+        (2, 9000, False, 0.5),
+        (2, 3000, True, 1.0),
+        (80, 2048, True, 0.0),
+        (3, 700, True, 0.5),
+    ]
+    dims = map(int, os.environ["ATTNREAL_HEAD_DIMS"].split(","))
+    for dim, (batch, keys, paged, alpha) in itertools.product(dims, cases):
         query, cache = (
             torch.empty(batch, *shape, dim, dtype=torch.bfloat16)
             for shape in ((8, 1), (2, 16 if paged else keys))
