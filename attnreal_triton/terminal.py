@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import sys
 from typing import Any
@@ -20,7 +21,10 @@ def one_line(text: Any) -> str:
 
 
 def show(text: Any = "", end: str = "\n") -> None:
-    print(printable(text), end=end, flush=True)
+    try:
+        print(printable(text), end=end, flush=True)
+    except BrokenPipeError:  # as after `| head`; the command may still have files to write
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def tell(text: Any) -> None:

@@ -81,17 +81,17 @@ def _calibrate(options: argparse.Namespace) -> Any:
 
 def _print(result: dict[str, Any], options: argparse.Namespace) -> None:
     if options.json:
-        print(json.dumps(result))
+        show(json.dumps(result))
         return
-    print(f"{'':44}{'':20}{'objects ÷ stock':^26}")
-    print(f"{'':44}CHAIRi    F1  words  true false equal-recall  repeating")
+    show(f"{'':44}{'':20}{'objects ÷ stock':^26}")
+    show(f"{'':44}CHAIRi    F1  words  true false equal-recall  repeating")
     for index, row in enumerate(result["rows"]):
         chosen = "  <- chosen" * (index == result["best"])
         show(f"{_line(row)} {harm.verdict(row['harm']) if row['harm'] else ''}{chosen}")
     for one in result["one_row"]:
-        print(f"one row, alpha {one['alpha']:g}: {harm.verdict(one['harm'])}")
+        show(f"one row, alpha {one['alpha']:g}: {harm.verdict(one['harm'])}")
     if held_out := result["held_out"]:
-        print(
+        show(
             f"On the held-out photos, with one_row_alpha {held_out['methods'][0]['one_row_alpha']}:"
         )
         show(tables.in_full(held_out["scores"]))

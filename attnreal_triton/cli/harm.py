@@ -34,11 +34,11 @@ def run(options: argparse.Namespace) -> None:
     )  # fmt: skip
     for label, methods, report in zip(labels, recipes, reports, strict=True):
         if options.json:
-            print(json.dumps({"method": label, "settings": catalogue.describe(methods), **report}))
+            show(json.dumps({"method": label, "settings": catalogue.describe(methods), **report}))
             continue
         show(f"{label}: {verdict(report)}")
         for kind, counts in report["kinds"].items():
-            print(
+            show(
                 "  {:14}{right:4} right{spoiled:4} spoiled{mended:4} mended".format(kind, **counts)
             )
 

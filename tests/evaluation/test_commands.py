@@ -175,3 +175,31 @@ def test_describe_prints_a_search_that_cannot_stream(attnreal, saved_model, phot
     for line in attnreal(*command, "--method", "opera,dola", "--json").splitlines():
         record = json.loads(line)
         assert record["text"] and f"== {record['method']} ==\n{record['text']}" in printed
+
+
+def test_a_reader_that_stops_early_is_no_error_and_loses_no_file(tmp_path):
+    (tmp_path / "synonyms.txt").write_text("cup, mug")
+    (tmp_path / "truth.json").write_text('{"1": ["cup"]}')
+    (tmp_path / "answers.json").write_text('{"1": "A mug."}')
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [
+        "compare",
+        "chair",
+        "answers.json",
+        "--truth",
+        "truth.json",
+        "--synonyms",
+        "synonyms.txt",
+    ]
+    done = subprocess.run(
+        [sys.executable, "-m", "attnreal_triton", *command],
+        cwd=tmp_path,
+        env={**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])},
+        stdout=writer,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    os.close(writer)
+    assert done.returncode == 0 and "pipe" not in done.stderr
+    assert "mug" in (tmp_path / "compare.html").read_text()
