@@ -62,7 +62,7 @@ def score(session: Session, folder: Path) -> None:
     captions = {at: " ".join(draw.choices(words, k=WORDS)) for at in range(CAPTIONS)}
     files.write_json(folder / "captions.json", captions)
     command = ["score", "chair", folder / "captions.json", *labels(folder)]
-    times = timing.whole_runs({"ours": functools.partial(attnreal, command)}, rounds=1)
+    times = timing.whole_runs({"ours": functools.partial(attnreal, command)}, rounds=3)
     session.add(mode=f"{CAPTIONS:,} captions", times=times)
 
 
